@@ -1,0 +1,13 @@
+# 4-bit weights in groups of 32, and dynamic 8-bit activations. The last rule that matches a layer wins.
+format_version: 1
+activations: dynamic8
+weights:
+  - match: "*"
+    bits: 4
+    group_size: 32
+  # Error in the head goes straight into the logits, so 8 bits buy far more here than in the embedding.
+  - match: head
+    bits: 8
+gates:
+  max_kl: 0.3
+  max_ppl_ratio: 1.35

@@ -1,0 +1,1 @@
+"""Private. Prefect flows: order and fan-out."""

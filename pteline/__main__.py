@@ -1,0 +1,3 @@
+from pteline.cli.app import main
+
+main()

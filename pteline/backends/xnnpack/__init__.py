@@ -1,0 +1,1 @@
+"""XNNPACK: any CPU, through ExecuTorch's stock TextLLMRunner."""

@@ -1,0 +1,128 @@
+"""Chaining lowered pieces into one `forward` method, around ExecuTorch's fused cache and attention kernels."""
+
+from pathlib import Path
+
+import torch
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+from executorch.exir._serialize._cord import FileBackedData
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
+from torch import Tensor, nn
+
+from pteline.backends.precompiled import precompiled
+from pteline.backends.xnnpack.backend import Xnnpack
+from pteline.backends.xnnpack.lowering import DATA_FOLDER, PIECES_FILE, LoweredPiece, LoweredShard
+from pteline.backends.xnnpack.parts import XnnpackParts
+from pteline.backends.xnnpack.pieces import Piece, pieces_of, token_dimension
+from pteline.checkpoint.tokenizer import TokenSettings
+from pteline.model.rope import cos_sin, frequencies
+from pteline.model.spec import ModelSpec
+from pteline.runtime.kernels import load_kernels
+from pteline.store.bundle import MODEL_FILE
+
+_DATA_ALIGNMENT = 16
+
+
+class _PieceCall(nn.Module):
+    def __init__(self, piece: Piece, spec: ModelSpec, lowered: LoweredPiece, shard: Path) -> None:
+        super().__init__()
+        self.arguments, self.results = lowered.arguments, lowered.results
+        shapes = [shape for _, shape in sorted(zip(lowered.results, piece.output_shapes(spec), strict=True))]
+
+        def make_results(x: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+            if piece.kind == "head":
+                return (x.new_empty(shapes[0]),)
+            return tuple(x.new_empty(1, x.shape[1], *shape[2:]) for shape in shapes)
+
+        data = NamedDataStore()
+        for key in lowered.data_keys:
+            data.add_named_data(key, FileBackedData(str(shard / DATA_FOLDER / key)), _DATA_ALIGNMENT)
+        program = (shard / lowered.program_file).read_bytes()
+        self.delegate = precompiled(
+            Xnnpack.delegate_id, program, make_results, named_data=data.get_named_data_store_output()
+        )
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        results = self.delegate(*(inputs[index] for index in self.arguments))
+        return [results[index] for index in self.results]
+
+
+class _CachedAttention(nn.Module):
+    def __init__(self, spec: ModelSpec, context: int) -> None:
+        super().__init__()
+        shape = (1, context, spec.num_key_value_heads, spec.head_dim)
+        # Only the shapes are exported, and memory that is never written costs nothing.
+        self.k_cache = nn.Buffer(torch.empty(shape))
+        self.v_cache = nn.Buffer(torch.empty(shape))
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
+        # update_cache refuses to write past the cache. That is the only guard that the stock runner has, since it
+        # takes a chunk shorter than the context to mean a ring cache.
+        torch.ops.llama.update_cache(k, self.k_cache, start)
+        torch.ops.llama.update_cache(v, self.v_cache, start)
+        return torch.ops.llama.custom_sdpa(q, self.k_cache, self.v_cache, start, None, 0.0, True)
+
+
+class _Forward(nn.Module):
+    def __init__(self, parts: XnnpackParts, calls: list[_PieceCall], context: int) -> None:
+        super().__init__()
+        spec = parts.spec
+        self.embedding = parts.embedding()
+        self.frequencies = nn.Buffer(frequencies(spec))
+        self.calls = nn.ModuleList(calls)
+        self.attentions = nn.ModuleList(_CachedAttention(spec, context) for _ in range(spec.num_hidden_layers))
+
+    def forward(self, tokens: Tensor, position: Tensor) -> Tensor:
+        start = position[0].item()
+        first, *middle, last, head = self.calls
+        *attentions, final_attention = self.attentions
+        # Computing the angles, not looking them up, leaves no table for a position to overrun.
+        cos, sin = cos_sin(self.frequencies, torch.arange(tokens.shape[1]) + position)
+        x = self.embedding(tokens)
+        q, k, v = first(x, cos, sin)
+        for attention, call in zip(attentions, middle, strict=True):
+            x, q, k, v = call(x, attention(q, k, v, start), cos, sin)
+        (x,) = last(x, final_attention(q, k, v, start))
+        return head(x[:, -1])[0]
+
+
+def assemble(
+    out: Path,
+    spec: ModelSpec,
+    tokens: TokenSettings,
+    quantized: Path,
+    lowered: list[Path],
+    max_seq_len: int,
+    prefill_ar_len: int,
+) -> None:
+    load_kernels()
+    pieces = {
+        name: (piece, shard)
+        for shard in lowered
+        for name, piece in LoweredShard.read(shard / PIECES_FILE).pieces.items()
+    }
+    calls = [_PieceCall(piece, spec, *pieces[piece.name]) for piece in pieces_of(spec, range(spec.num_hidden_layers))]
+    dimension = token_dimension(prefill_ar_len)
+    inputs = (torch.zeros(1, dimension.max, dtype=torch.int64), torch.zeros(1, dtype=torch.int64))
+    exported = torch.export.export(
+        _Forward(XnnpackParts(spec, quantized), calls, max_seq_len), inputs, dynamic_shapes=({1: dimension}, None)
+    )
+    metadata = {
+        "get_max_seq_len": prefill_ar_len,
+        "get_max_context_len": max_seq_len,
+        "get_n_layers": spec.num_hidden_layers,
+        "get_vocab_size": spec.vocab_size,
+        "enable_dynamic_shape": True,
+        "use_kv_cache": True,
+        "use_sdpa_with_kv_cache": True,
+        **({} if tokens.bos_id is None else {"get_bos_id": tokens.bos_id}),
+        **({"get_eos_ids": tokens.stop_ids} if tokens.stop_ids else {}),
+    }
+    edge = to_edge(exported, constant_methods=metadata, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False),
+        sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
+    )
+    with (out / MODEL_FILE).open("wb") as file:
+        edge.to_executorch(config).write_to_file(file)

@@ -1,0 +1,94 @@
+"""The decoder's parts, spelled so that XNNPACK's partitioner takes all of them with a dynamic token count."""
+
+import torch
+import torchao.quantization.quant_primitives as affine
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pteline.model.rope import QuarterTurn
+from pteline.model.spec import EMBEDDING
+from pteline.quant.encodings import WeightEncoding
+from pteline.quant.simulation import QuantizedParts
+
+
+class DynamicLinear(nn.Module):
+    """The quantize-dequantize pattern that the partitioner turns into one integer matrix product."""
+
+    def __init__(self, codes: Tensor, scales: Tensor, bias: Tensor | None, encoding: WeightEncoding) -> None:
+        super().__init__()
+        self.encoding = encoding
+        self.codes = nn.Buffer(codes)
+        self.scales = nn.Buffer(scales.float())
+        self.zeros = nn.Buffer(torch.zeros_like(scales, dtype=torch.int8))
+        self.bias = None if bias is None else nn.Buffer(bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        token = (1,) * (x.dim() - 1) + (x.shape[-1],)
+        scale, zero = affine.choose_qparams_affine(
+            x, affine.MappingType.ASYMMETRIC, token, torch.int8, -128, 127, zero_point_dtype=torch.int8
+        )
+        x = affine.quantize_affine(x, token, scale, zero, torch.int8, -128, 127)
+        x = affine.dequantize_affine(x, token, scale, zero, torch.int8, -128, 127)
+        group = (1, self.encoding.group_size or self.codes.shape[1])
+        weight = affine.dequantize_affine(self.codes, group, self.scales, self.zeros, torch.int8, *self.encoding.limits)
+        return functional.linear(x, weight, self.bias)
+
+
+class ProductRmsNorm(nn.Module):
+    """XNNPACK has no mean over the last axis, so a product with a constant row takes it."""
+
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(weight)
+        self.average = nn.Buffer(torch.full((1, len(weight)), 1 / len(weight)))
+        self.eps = nn.Buffer(torch.tensor([eps]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * (x * torch.rsqrt(functional.linear(x * x, self.average, self.eps)))
+
+
+class ProductQuarterTurn(nn.Module):
+    """XNNPACK cannot slice a tensor of dynamic size, so a signed permutation matrix swaps the halves."""
+
+    def __init__(self, head_dim: int) -> None:
+        super().__init__()
+        self.matrix = nn.Buffer(QuarterTurn()(torch.eye(head_dim)).T.contiguous())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.matrix)
+
+
+class QuantizedEmbedding(nn.Module):
+    """ExecuTorch's own kernel, since XNNPACK has no lookup."""
+
+    def __init__(self, codes: Tensor, scales: Tensor, encoding: WeightEncoding) -> None:
+        super().__init__()
+        self.encoding = encoding
+        if encoding.bits == 4:
+            nibbles = (codes + 8).to(torch.uint8)
+            codes = nibbles[:, 0::2] << 4 | nibbles[:, 1::2]
+        self.codes = nn.Buffer(codes)
+        self.scales = nn.Buffer(scales)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        kernels = torch.ops.quantized_decomposed
+        kernel = kernels.embedding_4bit if self.encoding.bits == 4 else kernels.embedding_byte
+        return kernel.dtype(self.codes, self.scales, None, *self.encoding.limits, tokens, dtype=torch.float32)
+
+
+class XnnpackParts(QuantizedParts):
+    def embedding(self) -> nn.Module:
+        encoding = self.encodings.weights.get(EMBEDDING)
+        return QuantizedEmbedding(*self.codes_and_scales(EMBEDDING), encoding) if encoding else super().embedding()
+
+    def linear(self, name: str) -> nn.Module:
+        encoding = self.encodings.weights.get(name)
+        if encoding is None:
+            return super().linear(name)
+        return DynamicLinear(*self.codes_and_scales(name), self.bias(name), encoding)
+
+    def norm(self, name: str) -> nn.Module:
+        return ProductRmsNorm(self.weight(name), self.spec.rms_norm_eps)
+
+    def quarter_turn(self) -> nn.Module:
+        return ProductQuarterTurn(self.spec.head_dim)

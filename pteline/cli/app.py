@@ -1,0 +1,239 @@
+"""The commands and their options. Each imports its work only when it is called, to keep start-up short."""
+
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pteline import __version__
+from pteline.cli.terminal import Terminal
+from pteline.errors import InputError, PtelineError, as_named_error
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Stage = StrEnum("Stage", "calibrate quantize shard lower validate publish")
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The pipeline's YAML file.")]
+BundlePath = Annotated[
+    Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or a target's folder in a release store.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+WorkspacePath = Annotated[
+    Path | None, typer.Option("--workspace", help="Where state is kept. Default: $PTELINE_WORKSPACE or ./.pteline")
+]
+Targets = Annotated[list[str] | None, typer.Option("--target", help="Only this target. May be repeated.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated.")
+]
+Jobs = Annotated[int | None, typer.Option(min=1, help="Most steps at once. Default: one for each core.")]
+
+
+@dataclass
+class Shared:
+    """`--json` and `--workspace` may stand before the command or after it."""
+
+    terminal: Terminal
+    workspace: Path
+
+    def given(self, as_json: bool, workspace: Path | None) -> "Shared":
+        self.terminal.as_json |= as_json
+        self.workspace = workspace or self.workspace
+        return self
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"pteline {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    context: typer.Context,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Turn a language-model checkpoint into a verified on-device release."""
+    context.obj.given(as_json, workspace)
+
+
+@app.command()
+def init(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="A hub id or a checkpoint's folder.")],
+    name: Annotated[str | None, typer.Option(help="The release's name. Default: from the source.")] = None,
+    dvc: Annotated[bool, typer.Option(help="Write dvc.yaml, and set up git and DVC if need be.")] = True,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Write pteline.yaml and dvc.yaml in the current folder."""
+    from pteline.cli.init import init_project
+
+    return init_project(context.obj.given(as_json, workspace).terminal, source, name, dvc)
+
+
+@app.command()
+def plan(
+    context: typer.Context,
+    config: ConfigPath,
+    target: Targets = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Check a config, and show shards, sizes, memory and what would run."""
+    from pteline.cli.plan import show_plan
+    from pteline.cli.run import prepare_request
+
+    shared = context.obj.given(as_json, workspace)
+    return show_plan(shared.terminal, prepare_request(shared.terminal, config, overrides, target, shared.workspace))
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    config: ConfigPath,
+    target: Targets = None,
+    overrides: Overrides = None,
+    jobs: Jobs = None,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Calibrate, quantize, shard, lower, validate and publish."""
+    from pteline.cli.run import prepare_request, run_flow
+
+    shared = context.obj.given(as_json, workspace)
+    return run_flow(
+        shared.terminal, prepare_request(shared.terminal, config, overrides, target, shared.workspace), jobs
+    )
+
+
+@app.command()
+def stage(
+    context: typer.Context,
+    name: Annotated[
+        Stage, typer.Argument(metavar="NAME", help="calibrate, quantize, shard, lower, validate or publish.")
+    ],
+    config: ConfigPath,
+    target: Targets = None,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="Also copy the results to OUT/NAME, for DVC.")] = None,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Run one stage, and any before it that are missing, without Prefect."""
+    from pteline.cli.run import prepare_request, run_stage
+
+    shared = context.obj.given(as_json, workspace)
+    request = prepare_request(shared.terminal, config, overrides, target, shared.workspace)
+    return run_stage(shared.terminal, request, name.value, out)
+
+
+@app.command()
+def generate(
+    context: typer.Context,
+    bundle: BundlePath,
+    prompt: Annotated[list[str], typer.Option(help="May be repeated; each is its own conversation.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Run a bundle on this machine."""
+    from pteline.cli.generate import generate_text
+    from pteline.runtime.generation import Sampling
+
+    sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
+    return generate_text(context.obj.given(as_json, workspace).terminal, bundle, prompt, sampling, raw)
+
+
+@app.command("eval")
+def evaluate(
+    context: typer.Context,
+    bundle: BundlePath,
+    text: Annotated[Path, typer.Option(help="A text file to score on.")],
+    model: Annotated[
+        str | None, typer.Option(help="The float checkpoint, if it moved or BUNDLE is a bare .pte.")
+    ] = None,
+    windows: Annotated[int, typer.Option(min=1, help="How many windows, from the start of the text.")] = 16,
+    window_tokens: Annotated[int, typer.Option(min=8, help="The second half of each window is scored.")] = 512,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Score a bundle against its float model."""
+    from pteline.cli.evaluate import evaluate_bundle
+
+    return evaluate_bundle(context.obj.given(as_json, workspace).terminal, bundle, text, model, windows, window_tokens)
+
+
+@app.command()
+def inspect(
+    context: typer.Context,
+    path: Annotated[Path, typer.Argument(metavar="BUNDLE_OR_PTE")],
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Show methods, shapes, delegation, encodings and which stock runner accepts a file."""
+    from pteline.cli.inspect import inspect_path
+
+    return inspect_path(context.obj.given(as_json, workspace).terminal, path)
+
+
+@app.command()
+def doctor(context: typer.Context, as_json: Json = False, workspace: WorkspacePath = None) -> int:
+    """Show what is installed and usable."""
+    from pteline.cli.doctor import examine
+
+    shared = context.obj.given(as_json, workspace)
+    return examine(shared.terminal, shared.workspace)
+
+
+@app.command()
+def gc(
+    context: typer.Context,
+    everything: Annotated[bool, typer.Option("--all", help="Also those that the latest runs used.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be freed.")] = False,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Free the artifacts that no pipeline's latest run used. Releases stay."""
+    from pteline.cli.gc import free_space
+
+    shared = context.obj.given(as_json, workspace)
+    return free_space(shared.terminal, shared.workspace, everything, dry_run)
+
+
+def main() -> None:
+    for name in ("DO_NOT_TRACK", "DVC_NO_ANALYTICS", "HF_HUB_DISABLE_TELEMETRY"):
+        os.environ[name] = "1"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(invoke(sys.argv[1:]))
+
+
+def invoke(arguments: list[str]) -> int:
+    """Run a command line and return its exit code. No failure leaves here as a traceback."""
+    terminal = Terminal(as_json=False)
+    shared = Shared(terminal, Path(os.environ.get("PTELINE_WORKSPACE") or ".pteline"))
+    try:
+        return app(arguments or ["--help"], prog_name="pteline", obj=shared, standalone_mode=False) or 0
+    except typer.TyperException as error:
+        terminal.as_json = "--json" in arguments
+        reason = error.format_message() if hasattr(error, "format_message") else str(error)
+        failure: PtelineError = InputError(f"{reason} Add --help to see the options.")
+    except (KeyboardInterrupt, typer.Abort):
+        failure = PtelineError("Interrupted. Finished steps are kept.")
+    except Exception as error:
+        if os.environ.get("PTELINE_TRACEBACK"):
+            raise
+        failure = as_named_error(error) or PtelineError(
+            f"{type(error).__name__}: {error} (set PTELINE_TRACEBACK=1 for the details)"
+        )
+    terminal.error(failure)
+    return failure.exit_code

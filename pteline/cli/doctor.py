@@ -1,0 +1,77 @@
+"""`pteline doctor`."""
+
+import os
+import platform
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from pteline import __version__
+from pteline.backends import BACKENDS
+from pteline.cli.isolated import run_isolated
+from pteline.cli.terminal import Terminal, size
+from pteline.errors import PtelineError
+from pteline.pipeline.cores import available_cores
+from pteline.records import Record
+from pteline.store.workspace import Workspace
+
+_LIBRARIES = ("torch", "executorch", "torchao", "transformers", "prefect", "dvc")
+_REINSTALL = "Install pteline again in a new virtual environment."
+
+
+class Finding(Record):
+    name: str
+    ok: bool
+    detail: str
+
+
+def examine(terminal: Terminal, workspace: Path) -> int:
+    machine = (
+        f"{platform.system()} {platform.machine()}, {available_cores()} cores, {size(psutil.virtual_memory().total)}"
+    )
+    with terminal.progress() as bars:
+        bars.show("loading the runtime")
+        findings = [
+            Finding(name="pteline", ok=True, detail=f"{__version__} on Python {platform.python_version()}, {machine}"),
+            *map(_library, _LIBRARIES),
+            *_backends(),
+            _workspace(Workspace(workspace)),
+            Finding(name="git", ok=True, detail=shutil.which("git") or "not found; only DVC's history needs it"),
+        ]
+    healthy = all(finding.ok for finding in findings)
+    terminal.document({"ok": healthy, "checks": [finding.model_dump() for finding in findings]})
+    terminal.table(["", "", ""], [("ok" if f.ok else "PROBLEM", f.name, f.detail) for f in findings])
+    return 0 if healthy else 1
+
+
+def _library(name: str) -> Finding:
+    try:
+        version = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return Finding(name=name, ok=False, detail=f"not installed. {_REINSTALL}")
+    pins = [line.partition("==")[2] for line in metadata.requires("pteline") or [] if line.startswith(f"{name}==")]
+    if pins and version.partition("+")[0] != pins[0]:
+        return Finding(name=name, ok=False, detail=f"{version}, but pteline needs {pins[0]}. {_REINSTALL}")
+    return Finding(name=name, ok=True, detail=version)
+
+
+def _backends() -> list[Finding]:
+    try:
+        registered = run_isolated("ExecuTorch's runtime", "pteline.runtime.kernels:registered_delegates", {})
+    except PtelineError as error:
+        return [Finding(name="runtime", ok=False, detail=f"{error} {_REINSTALL}")]
+    return [
+        Finding(name=name, ok=True, detail=f"usable, with the recipes {', '.join(backend.recipes)}")
+        if backend.delegate_id in registered
+        else Finding(name=name, ok=False, detail=f"this build of ExecuTorch lacks {backend.delegate_id}. {_REINSTALL}")
+        for name, backend in BACKENDS.items()
+    ]
+
+
+def _workspace(workspace: Workspace) -> Finding:
+    existing = next(path for path in (workspace.root, *workspace.root.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        return Finding(name="workspace", ok=False, detail=f"cannot write to {existing}. Pass another --workspace.")
+    return Finding(name="workspace", ok=True, detail=f"{workspace.root}, {size(workspace.free_bytes())} free")

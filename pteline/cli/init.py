@@ -1,0 +1,88 @@
+"""`pteline init`."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from pteline.backends import DEFAULT_BACKEND
+from pteline.backends.protocol import DEFAULT_CONTEXT
+from pteline.checkpoint.hugging_face import read_spec
+from pteline.checkpoint.source import absolute_source, fetch
+from pteline.cli.terminal import Terminal
+from pteline.errors import InputError, PtelineError
+from pteline.pipeline.step import STAGES
+
+_CONFIG_FILE = "pteline.yaml"
+_DVC_FILE = "dvc.yaml"
+
+
+def init_project(terminal: Terminal, source: str, name: str | None, with_dvc: bool) -> int:
+    folder = Path.cwd()
+    resolved = absolute_source(source, folder)
+    context = DEFAULT_CONTEXT
+    if Path(resolved).is_absolute() or "://" in resolved:
+        resolved = str(fetch(resolved))  # checks it, and downloads nothing
+        context = min(context, read_spec(Path(resolved, "config.json")).max_position_embeddings)
+        source = f"./{os.path.relpath(resolved)}" if Path(resolved).is_relative_to(folder) else resolved
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", name or Path(resolved).name.lower()).strip("._-")[:100] or "model"
+    files = {
+        _CONFIG_FILE: _render("config.yaml.jinja", name=name, source=source, backend=DEFAULT_BACKEND, context=context)
+    }
+    if with_dvc:
+        files[_DVC_FILE] = dvc_pipeline(_CONFIG_FILE)
+    for file in files:
+        if (folder / file).exists():
+            other = ", or pass --no-dvc" if file == _DVC_FILE else ""
+            raise InputError(f"{folder / file} already exists, and init overwrites nothing. Use another folder{other}.")
+    created = _set_up_dvc(folder) if with_dvc else []
+    for file, content in files.items():
+        (folder / file).write_text(content, encoding="utf-8")
+    terminal.document({"config": str(folder / _CONFIG_FILE), "created": [*files, *created]})
+    terminal.say(f"Created {', '.join([*files, *created])}. Next:")
+    terminal.say(
+        f"  pteline plan {_CONFIG_FILE}\n  pteline run {_CONFIG_FILE}" + ("    (or: dvc repro)" if with_dvc else "")
+    )
+    return 0
+
+
+def dvc_pipeline(config: str) -> str:
+    return _render("dvc.yaml.jinja", config=config, stages=STAGES)
+
+
+def _render(template: str, **values: object) -> str:
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"quoted": lambda text: json.dumps(text, ensure_ascii=False), "shell": shlex.quote}
+    return environment.from_string(resources.files("pteline.cli").joinpath(template).read_text("utf-8")).render(values)
+
+
+def _set_up_dvc(folder: Path) -> list[str]:
+    """Make `folder` a DVC project unless it is in one. Nothing is committed."""
+    enclosing = (folder, *folder.parents)
+    git_root = next((path for path in enclosing if (path / ".git").exists()), None)
+    if any((path / ".dvc").is_dir() for path in enclosing if git_root is None or path.is_relative_to(git_root)):
+        return []
+    created, flags = [".dvc/"], []
+    if git_root is None and shutil.which("git"):
+        _call(["git", "init", "--quiet"])
+        created.append(".git/")
+    elif git_root != folder:
+        flags = ["--subdir" if git_root else "--no-scm"]
+    dvc = [sys.executable, "-P", "-m", "dvc"]
+    _call([*dvc, "init", "--quiet", *flags])
+    _call([*dvc, "config", "core.analytics", "false"])
+    _call([*dvc, "config", "core.check_update", "false"])
+    return created
+
+
+def _call(command: list[str]) -> None:
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if finished.returncode:
+        raise PtelineError(f"`{shlex.join(command)}` failed: {finished.stderr.strip()} Fix that, or pass --no-dvc.")

@@ -1,0 +1,36 @@
+"""`pteline plan`."""
+
+from pteline.cli.terminal import Terminal, size
+from pteline.pipeline.planning import make_plan
+from pteline.pipeline.request import Request
+from pteline.quant.encodings import Precision
+
+
+def show_plan(terminal: Terminal, request: Request) -> int:
+    plan = make_plan(request)
+    terminal.document(plan)
+    terminal.say(f"{plan.name}: {plan.parameters / 1e6:.1f} million parameters in {plan.layers} layers", "bold")
+    for name, target in plan.targets.items():
+        terminal.say(f"\n{name}: {target.backend}, {target.quantization}", "bold")
+        shards = (f"layers {s.first_layer}-{s.last_layer} ({size(s.weight_bytes)})" for s in target.shards)
+        facts = [
+            ("context", f"{target.max_seq_len} tokens, prefilled {target.prefill_ar_len} at a time"),
+            ("gates", f"max_kl {target.gates.max_kl}, max_ppl_ratio {target.gates.max_ppl_ratio}"),
+            ("shards", ", ".join(shards)),
+            ("file", f"about {size(target.file_bytes)}, and {size(target.kv_cache_bytes)} of KV cache on the device"),
+            ("memory", f"about {size(target.peak_memory_bytes)} to export"),
+        ]
+        for stage, step in target.stages.items():
+            facts.append((stage, "reused" if step.cached else f"runs: {'; '.join(step.reasons)}"))
+        terminal.table(["", ""], facts)
+        terminal.say()
+        show_precision(terminal, target.precision)
+    terminal.say(
+        f"\nThe run needs about {size(plan.disk_bytes)} of disk; {size(request.workspace.free_bytes())} are free."
+    )
+    return 0
+
+
+def show_precision(terminal: Terminal, precision: list[Precision]) -> None:
+    rows = [(row.weights, row.inputs, size(row.stored_bytes), ", ".join(row.layers)) for row in precision]
+    terminal.table(["weights", "inputs", "size", "layers"], rows)

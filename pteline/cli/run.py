@@ -1,0 +1,112 @@
+"""`pteline run` and `pteline stage`."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from pteline.cli.terminal import Bars, Terminal, size
+from pteline.config import load_config
+from pteline.errors import PtelineError
+from pteline.flows.launch import run_export
+from pteline.pipeline.cores import available_cores
+from pteline.pipeline.dvc_outputs import check_replaceable, write_outputs
+from pteline.pipeline.execution import Event, Execution
+from pteline.pipeline.planning import check_disk_space
+from pteline.pipeline.request import Request, prepare
+from pteline.pipeline.step import STAGES
+from pteline.pipeline.summary import Summary, TargetSummary, exit_code, summarize
+from pteline.store.workspace import Workspace
+
+
+def prepare_request(
+    terminal: Terminal, config: Path, overrides: list[str] | None, targets: list[str] | None, workspace: Path
+) -> Request:
+    loaded = load_config(config, overrides or [])
+    with terminal.progress() as bars:
+        bars.show(f"fetching and checking {loaded.model.source}")
+        return prepare(loaded, Workspace(workspace), targets or [])
+
+
+def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> int:
+    check_disk_space(request)
+    with _executing(terminal, request, jobs or available_cores()) as execution:
+        terminal.divert_noise(execution.logs / "pteline.log")
+        try:
+            run_export(execution)
+        except Exception as error:
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+            for step in execution.ready():
+                execution.failures[step] = execution.explain(error)
+        if execution.ready():
+            raise PtelineError("Interrupted. Finished steps are kept.")
+        summary = summarize(execution)
+    _show(terminal, summary, STAGES)
+    return exit_code(execution)
+
+
+def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None) -> int:
+    stages = STAGES[: STAGES.index(stage) + 1]
+    if out:
+        check_replaceable(out, stage)
+    check_disk_space(request, stages)
+    with _executing(terminal, request, jobs=1) as execution:
+        execution.run_in_order([step for step in execution.steps if step.stage in stages])
+        summary = summarize(execution)
+        # The figures and the report of a rejected file are worth keeping.
+        if out and (not execution.failures or (stage == "validate" and exit_code(execution) == 3)):
+            write_outputs(execution, summary, stage, out)
+    _show(terminal, summary, (stage,))
+    return exit_code(execution)
+
+
+@contextlib.contextmanager
+def _executing(terminal: Terminal, request: Request, jobs: int) -> Iterator[Execution]:
+    with request.workspace.in_use(), terminal.progress() as bars:
+        logs = request.workspace.new_log_folder()
+        execution = Execution(request, logs, jobs, lambda event: _follow(terminal, bars, event))
+        execution.forget_other_steps()
+        bars.show("starting")
+        yield execution
+
+
+def _follow(terminal: Terminal, bars: Bars, event: Event) -> None:
+    label = event.step.label
+    bars.hide("starting")
+    if event.state in ("running", "waiting"):
+        bars.show(label, event.fraction, " (another run is building it)" if event.state == "waiting" else "")
+        return
+    bars.hide(label)
+    if event.state == "built" and not terminal.as_json:
+        terminal.note(f"{label}: {event.seconds:.0f} s", "dim")
+
+
+def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None:
+    terminal.document(summary)
+    for name, target in summary.targets.items():
+        style = {"rejected": "bold red", "failed": "bold red"}.get(target.status, "bold green")
+        terminal.say(
+            f"{summary.name}, {name}: {target.status}" + (f" as version {target.version}" if target.version else ""),
+            style,
+        )
+        terminal.table(["", ""], [(stage, _describe_stage(target, stage)) for stage in stages])
+        if metrics := target.metrics:
+            terminal.say(
+                f"  {size(metrics.size_bytes)}, KL {metrics.kl:.4f}, perplexity {metrics.perplexity:.2f} "
+                f"({metrics.ppl_ratio:.3f} times float), top-1 {metrics.top1:.1%}; not run on a device"
+            )
+        for label, path in (("bundle", target.bundle), ("report", target.report)):
+            if path:
+                terminal.say(f"  {label}: {path}")
+    errors = {t.error.message: name for name, t in summary.targets.items() if t.error}
+    for message, name in errors.items():
+        rejected = summary.targets[name].status == "rejected"
+        terminal.note(f"error: {f'{name} was not published. ' if rejected else ''}{message}", "red")
+
+
+def _describe_stage(target: TargetSummary, name: str) -> str:
+    stage = target.stages[name]
+    if stage.status != "done":
+        return stage.status
+    return "reused" if stage.cached else f"{stage.seconds:.1f} s, {size(stage.peak_rss_bytes)} of memory"

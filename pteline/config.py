@@ -1,0 +1,190 @@
+"""The pipeline's config file. Reading it imports neither torch nor Prefect."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    SerializeAsAny,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from pteline.backends import BACKENDS
+from pteline.backends.protocol import TargetOptions
+from pteline.checkpoint.source import absolute_source
+from pteline.documents import describe_problems, parse_yaml, read_mapping, refuse
+from pteline.errors import InputError, suggestion
+from pteline.quant.recipe import FormatVersion, read_recipe, recipe_path
+from pteline.records import Settings
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_NAME_RULE = "it names a folder, so use only letters, digits, '.', '_' and '-', and start with a letter or digit."
+
+
+def _checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(_NAME_RULE)
+    return name
+
+
+def _from_config_folder(path: Path, info: ValidationInfo) -> Path:
+    return (info.context or Path.cwd()) / path.expanduser()
+
+
+def _existing_file(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"{path} is a folder; list its files." if path.is_dir() else f"{path} does not exist.")
+    return path
+
+
+_DataFiles = Annotated[
+    list[Annotated[Path, AfterValidator(_from_config_folder), AfterValidator(_existing_file)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class ModelConfig(Settings):
+    source: str = Field(min_length=1)
+    revision: str | None = None
+    adapter: None = None
+
+    @field_validator("source")
+    @classmethod
+    def _absolute(cls, source: str, info: ValidationInfo) -> str:
+        return absolute_source(source, info.context or Path.cwd())
+
+    @field_validator("adapter", mode="before")
+    @classmethod
+    def _no_adapter(cls, _: object) -> None:
+        raise ValueError("adapters are not supported. Merge it with PEFT's merge_and_unload(), and export the result.")
+
+
+class CalibrationConfig(Settings):
+    data: _DataFiles = Field(default_factory=list)
+    tokens: int = Field(default=16384, ge=16)
+
+
+class ValidationConfig(Settings):
+    data: _DataFiles = Field(default_factory=list)
+    max_kl: PositiveFloat | None = None
+    max_ppl_ratio: PositiveFloat | None = None
+
+
+class PublishConfig(Settings):
+    remote: Annotated[Path, AfterValidator(_from_config_folder)] | None = None
+
+    @field_validator("remote", mode="before")
+    @classmethod
+    def _is_folder(cls, remote: object) -> object:
+        if "://" in str(remote):
+            raise ValueError("only a folder is supported as a release store. Give a path, or remove the key.")
+        return remote
+
+
+class Config(Settings):
+    format_version: FormatVersion = 1
+    name: Annotated[str, AfterValidator(_checked_name)]
+    model: ModelConfig
+    calibration: CalibrationConfig = CalibrationConfig()
+    validation: ValidationConfig = ValidationConfig()
+    targets: dict[str, SerializeAsAny[TargetOptions]]
+    publish: PublishConfig = PublishConfig()
+    step_timeout_minutes: PositiveFloat | None = None
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Read and check a config, with `KEY=VALUE` overrides. Paths come out absolute. All mistakes are raised at once."""
+    path = path.expanduser().absolute()
+    content = read_mapping(path)
+    for override in overrides:
+        content = _with_override(content, override)
+    content = _without_blanks(content)
+    problems: list[str] = []
+    if isinstance(content.get("targets"), dict):
+        content["targets"] = _read_targets(content["targets"], path.parent, problems)
+    try:
+        config = Config.model_validate(content, context=path.parent)
+    except ValidationError as error:
+        raise refuse(path, describe_problems(error, Config) + problems) from None
+    if problems:
+        raise refuse(path, problems)
+    return config
+
+
+def _with_override(content: dict[str, Any], override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    parts = key.strip().split(".")
+    if not equals or not all(parts):
+        raise InputError(f"--set {override}: write KEY=VALUE, such as targets.cpu.max_seq_len=512.")
+    return _with_value(content, parts, parse_yaml(text, f"--set {key}"))
+
+
+def _with_value(section: Any, parts: list[str], value: Any) -> Any:
+    """A copy, since YAML anchors let several keys share one section."""
+    if not parts:
+        return value
+    section = {str(key): inner for key, inner in section.items()} if isinstance(section, dict) else {}
+    # A target's name may have dots in it.
+    length = next((n for n in range(len(parts), 1, -1) if ".".join(parts[:n]) in section), 1)
+    key = ".".join(parts[:length])
+    return section | {key: _with_value(section.get(key), parts[length:], value)}
+
+
+def _without_blanks(section: dict[Any, Any], depth: int = 0) -> dict[str, Any]:
+    """A key with nothing after it means its default. For a target or its recipe, that would be a guess."""
+    return {
+        str(key): _without_blanks(value, depth + 1) if isinstance(value, dict) and depth < 2 else value
+        for key, value in section.items()
+        if value is not None or key == "quantization" or (depth == 1 and key not in _SECTION_KEYS)
+    }
+
+
+def _read_targets(given: dict[str, Any], base: Path, problems: list[str]) -> dict[str, TargetOptions]:
+    if not given:
+        problems.append("targets: name at least one.")
+    targets = {}
+    for name, content in given.items():
+        where = f"targets.{name}"
+        if not _NAME.fullmatch(name):
+            problems.append(f"{where}: {_NAME_RULE}")
+        chosen = str(content.get("backend", "")).strip().lower() if isinstance(content, dict) else ""
+        if chosen not in BACKENDS:
+            cause = f"'{chosen}' is not available." if chosen else "this key is required."
+            problems.append(f"{where}.backend: {cause} {suggestion(chosen, BACKENDS)}")
+            continue
+        backend = BACKENDS[chosen]
+        content = content | {"backend": chosen}
+        try:
+            if "quantization" in content:
+                content["quantization"] = _find_recipe(content["quantization"], backend.recipes, base)
+        except InputError as error:
+            problems.append(f"{where}.quantization: {error}")
+            content["quantization"] = backend.recipes[0]
+        try:
+            targets[name] = backend.options.model_validate(content)
+        except ValidationError as error:
+            problems += describe_problems(error, backend.options, [where])
+    return targets
+
+
+def _find_recipe(given: object, built_in: Sequence[str], base: Path) -> str:
+    text = "" if given is None else str(given).strip()
+    if text.lower() in built_in:
+        return text.lower()
+    path = base / Path(text).expanduser()
+    if not path.is_file():
+        raise InputError(f"'{text}' is neither a built-in recipe nor a file. {suggestion(text, built_in)}")
+    read_recipe(recipe_path(str(path)))
+    return str(path)
+
+
+_SECTION_KEYS = {
+    key for section in (ModelConfig, CalibrationConfig, ValidationConfig, PublishConfig) for key in section.model_fields
+}

@@ -1,0 +1,69 @@
+"""Failures that a user can act on. Each message names the cause and the fix."""
+
+import difflib
+import errno
+from collections.abc import Iterable
+
+
+class PtelineError(Exception):
+    exit_code = 1
+    kind = "error"
+
+
+class InputError(PtelineError):
+    exit_code = 2
+    kind = "bad_input"
+
+
+class GateError(PtelineError):
+    exit_code = 3
+    kind = "gate_failed"
+
+
+class DiskFullError(PtelineError):
+    kind = "disk_full"
+
+
+class OutOfMemoryError(PtelineError):
+    kind = "out_of_memory"
+
+
+class CrashError(PtelineError):
+    kind = "crash"
+
+
+class DeadlineError(PtelineError):
+    kind = "deadline"
+
+
+def error_of_kind(kind: str, message: str) -> PtelineError:
+    """Rebuild an error that crossed a process boundary."""
+    classes = {cls.kind: cls for cls in PtelineError.__subclasses__()}
+    return classes.get(kind, PtelineError)(message)
+
+
+def as_named_error(error: BaseException) -> PtelineError | None:
+    """Recognise a full disk or exhausted memory, which native libraries report only in words."""
+    if isinstance(error, PtelineError):
+        return error
+    text = str(error)
+    out_of_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    if out_of_space or "No space left on device" in text or "disk is full" in text:
+        return disk_full(text)
+    if isinstance(error, MemoryError) or "can't allocate memory" in text:
+        return OutOfMemoryError("Out of memory. Close other programs or raise the target's num_sharding.")
+    return None
+
+
+def disk_full(detail: str) -> DiskFullError:
+    return DiskFullError(
+        f"The disk is full ({detail}). Finished steps are kept. Free some space, for example with `pteline gc`, "
+        "or pass --workspace on another disk, and run again."
+    )
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""Private. Metrics, the validation ladder, its gates and the report."""

@@ -1,0 +1,55 @@
+"""The first rung: the checkpoint in transformers' own code, in float32, with one layer in memory at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pteline.checkpoint.reader import Checkpoint
+from pteline.model.decoder import Linear
+from pteline.model.spec import EMBEDDING, HEAD
+
+REFERENCE_FILE = "reference.safetensors"
+
+
+@torch.no_grad()
+def reference_states(
+    checkpoint: Checkpoint, windows: list[list[int]], on_layer: Callable[[int, int], None] = lambda done, total: None
+) -> list[Tensor]:
+    """For each window, the head's input [tokens, hidden]: far smaller than the logits that follow from it."""
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.from_pretrained(checkpoint.folder)
+    with torch.device("meta"):
+        model = AutoModel.from_config(config, dtype=torch.float32).eval()
+    model.rotary_emb = type(model.rotary_emb)(config)  # its buffers are computed, not loaded
+    weights = checkpoint.weights()
+    ours = {location.name: name for name, location in checkpoint.tensors.items()}
+    ours["model.embed_tokens.weight"] = f"{EMBEDDING}.weight"  # a tied table may be stored under either name
+
+    def stream(prefix: str, module: nn.Module) -> None:
+        def load(*_: Any) -> None:
+            tensors = {name: weights[ours[f"model.{prefix}.{name}"]].float() for name in module.state_dict()}
+            module.load_state_dict(tensors, assign=True)
+
+        def unload(*_: Any) -> None:
+            module.to("meta")
+
+        module.register_forward_pre_hook(load)
+        module.register_forward_hook(unload)
+
+    stream("embed_tokens", model.embed_tokens)
+    stream("norm", model.norm)
+    for index, layer in enumerate(model.layers):
+        stream(f"layers.{index}", layer)
+        layer.register_forward_hook(lambda *_, done=index + 1: on_layer(done, len(model.layers)))
+    # Padding at the end cannot reach earlier positions.
+    longest = max(map(len, windows))
+    batch = torch.tensor([window + [0] * (longest - len(window)) for window in windows])
+    states = model(input_ids=batch, use_cache=False).last_hidden_state
+    return [state[: len(window)].clone() for state, window in zip(states, windows, strict=True)]
+
+
+def reference_head(checkpoint: Checkpoint) -> nn.Module:
+    return Linear(checkpoint.weights()[f"{HEAD}.weight"].float())

@@ -1,0 +1,1 @@
+"""Private. The decoder, in plain PyTorch."""

@@ -1,0 +1,143 @@
+"""One Llama-style decoder. A `Parts` decides what its linears and norms are: float, simulated, or a backend's.
+
+A layer comes as two stateless halves, so that whoever runs it owns attention and the cache between them.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pteline.model.rope import QuarterTurn, cos_sin, frequencies
+from pteline.model.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec, layer_name
+
+
+class Weights(Protocol):
+    """Tensors by stable name, read when asked for."""
+
+    def __getitem__(self, name: str, /) -> Tensor: ...
+
+    def __contains__(self, name: object, /) -> bool: ...
+
+
+class Linear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(weight)
+        self.bias = None if bias is None else nn.Buffer(bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(weight)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps))
+
+
+class Parts:
+    """Builds float32 modules from weights. Subclasses build other kinds."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+        self.spec = spec
+        self.weights = weights
+
+    def weight(self, name: str) -> Tensor:
+        return self.weights[f"{name}.weight"].float()
+
+    def bias(self, name: str) -> Tensor | None:
+        return self.weights[f"{name}.bias"].float() if f"{name}.bias" in self.weights else None
+
+    def embedding(self) -> nn.Module:
+        return nn.Embedding.from_pretrained(self.weight(EMBEDDING))
+
+    def linear(self, name: str) -> nn.Module:
+        return Linear(self.weight(name), self.bias(name))
+
+    def norm(self, name: str) -> nn.Module:
+        return RmsNorm(self.weight(name), self.spec.rms_norm_eps)
+
+    def quarter_turn(self) -> nn.Module:
+        return QuarterTurn()
+
+
+class BeforeAttention(nn.Module):
+    """Residual [batch, tokens, hidden] to queries, keys and values [batch, tokens, heads, head_dim]."""
+
+    def __init__(self, parts: Parts, index: int) -> None:
+        super().__init__()
+        attn = f"{layer_name(index)}.attn"
+        self.spec = parts.spec
+        self.norm = parts.norm(f"{attn}.norm")
+        self.q_proj = parts.linear(f"{attn}.q_proj")
+        self.k_proj = parts.linear(f"{attn}.k_proj")
+        self.v_proj = parts.linear(f"{attn}.v_proj")
+        self.quarter_turn = parts.quarter_turn()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        batch, spec = x.shape[0], self.spec
+        x = self.norm(x)
+        q = self.q_proj(x).view(batch, -1, spec.num_attention_heads, spec.head_dim)
+        k = self.k_proj(x).view(batch, -1, spec.num_key_value_heads, spec.head_dim)
+        v = self.v_proj(x).view(batch, -1, spec.num_key_value_heads, spec.head_dim)
+        return q * cos + self.quarter_turn(q) * sin, k * cos + self.quarter_turn(k) * sin, v
+
+
+class AfterAttention(nn.Module):
+    """The residual and attention's result [batch, tokens, heads, head_dim] to the next residual."""
+
+    def __init__(self, parts: Parts, index: int) -> None:
+        super().__init__()
+        layer = layer_name(index)
+        self.o_proj = parts.linear(f"{layer}.attn.o_proj")
+        self.norm = parts.norm(f"{layer}.mlp.norm")
+        self.gate_proj = parts.linear(f"{layer}.mlp.gate_proj")
+        self.up_proj = parts.linear(f"{layer}.mlp.up_proj")
+        self.down_proj = parts.linear(f"{layer}.mlp.down_proj")
+
+    def forward(self, x: Tensor, attended: Tensor) -> Tensor:
+        batch, _, heads, head_dim = attended.shape
+        x = x + self.o_proj(attended.reshape(batch, -1, heads * head_dim))
+        normed = self.norm(x)
+        return x + self.down_proj(functional.silu(self.gate_proj(normed)) * self.up_proj(normed))
+
+
+class Head(nn.Module):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.norm = parts.norm(FINAL_NORM)
+        self.proj = parts.linear(HEAD)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.proj(self.norm(x))
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+
+
+@torch.no_grad()
+def final_residuals(
+    parts: Parts, windows: list[list[int]], on_layer: Callable[[int, int], None] = lambda done, total: None
+) -> list[Tensor]:
+    """Run windows of tokens with one layer in memory at a time. Each result is `Head`'s input, [tokens, hidden]."""
+    spec = parts.spec
+    embedding = parts.embedding()
+    residuals = [embedding(torch.tensor([window])) for window in windows]
+    del embedding
+    cos, sin = cos_sin(frequencies(spec), torch.arange(max(map(len, windows))))
+    for index in range(spec.num_hidden_layers):
+        before, after = BeforeAttention(parts, index), AfterAttention(parts, index)
+        for number, x in enumerate(residuals):
+            length = x.shape[1]
+            residuals[number] = after(x, causal_attention(*before(x, cos[:, :length], sin[:, :length])))
+        on_layer(index + 1, spec.num_hidden_layers)
+    return [x[0] for x in residuals]

@@ -1,0 +1,1 @@
+"""Private. The six stages as a graph of cached steps, free of Prefect."""

@@ -1,0 +1,69 @@
+"""The code and the library versions that a job's result depends on, found by following its imports."""
+
+import ast
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import pteline
+from pteline.files import file_digest, value_digest
+
+_PACKAGE = Path(pteline.__file__).parent
+# The libraries that can change a result, by import name. Prefect, pydantic and the like cannot.
+_LIBRARIES = (
+    "executorch",
+    "jinja2",
+    "pytorch_tokenizers",
+    "safetensors",
+    "tokenizers",
+    "torch",
+    "torchao",
+    "transformers",
+)
+
+
+def code_digest(module: str) -> str:
+    """A digest of `module`, of every pteline module that it reaches, and of the templates named after them."""
+    sources = [_source(name) for name in _reached(module)]
+    paths = [path for source in sources if source for path in (source, *source.parent.glob(f"{source.stem}.*.jinja"))]
+    return value_digest({path.relative_to(_PACKAGE).as_posix(): _cached_digest(path) for path in paths})
+
+
+def library_versions(module: str | None = None) -> dict[str, str]:
+    """Versions of the libraries that `module` reaches, or of all that matter."""
+    reached = {name.partition(".")[0] for name in _reached(module)} if module else set(_LIBRARIES)
+    return {name: _version(name) for name in _LIBRARIES if name in reached}
+
+
+@cache
+def _reached(module: str) -> frozenset[str]:
+    seen, pending = set(), [module]
+    while pending:
+        if (name := pending.pop()) not in seen:
+            seen.add(name)
+            pending += _imports(name)
+    return frozenset(seen)
+
+
+@cache
+def _imports(module: str) -> list[str]:
+    source = _source(module)
+    names = []
+    for node in ast.walk(ast.parse(source.read_bytes())) if source else ():
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return names
+
+
+@cache
+def _source(module: str) -> Path | None:
+    package, *rest = module.split(".")
+    path = _PACKAGE.joinpath(*rest)
+    candidates = (path / "__init__.py", path.with_suffix(".py")) if package == "pteline" else ()
+    return next((candidate for candidate in candidates if candidate.is_file()), None)
+
+
+_cached_digest = cache(file_digest)
+_version = cache(metadata.version)

@@ -1,0 +1,174 @@
+"""The six stages as steps: what each one reads, and so what makes it run again."""
+
+from collections.abc import Iterator
+
+from pteline.evaluation.gates import VERDICT_FILE, Verdict
+from pteline.files import partial_name
+from pteline.pipeline.jobs.publish import RECEIPT_FILE
+from pteline.pipeline.request import Request, Target
+from pteline.pipeline.step import Step
+from pteline.quant.encodings import precision_table
+from pteline.store.artifacts import Artifact
+from pteline.store.bundle import Inputs
+from pteline.store.releases import Release
+
+_JOBS = "pteline.pipeline.jobs"
+
+
+def steps_of(request: Request) -> list[Step]:
+    """Every step, each after those that it needs."""
+    checkpoint, tokens = request.checkpoint, request.config.calibration.tokens
+    statistics = Step(
+        stage="calibrate",
+        piece="statistics",
+        target=None,
+        function=f"{_JOBS}.calibrate:gather_statistics",
+        settings={"checkpoint": checkpoint, "calibration_text": request.calibration, "tokens": tokens},
+        uses_all_cores=True,
+    )
+    reference = Step(
+        stage="calibrate",
+        piece="reference",
+        target=None,
+        function=f"{_JOBS}.reference:score_reference",
+        settings={"checkpoint": checkpoint, "validation_text": request.validation},
+        uses_all_cores=True,
+    )
+    per_target = (step for target in request.targets for step in _target_steps(request, target, statistics, reference))
+    return [statistics, reference, *per_target]
+
+
+def _target_steps(request: Request, target: Target, statistics: Step, reference: Step) -> Iterator[Step]:
+    quantized = Step(
+        stage="quantize",
+        piece="",
+        target=target.name,
+        function=f"{_JOBS}.quantize:quantize",
+        settings={"checkpoint": request.checkpoint, "encodings": target.encodings},
+        needs={"statistics": statistics},
+        uses_all_cores=True,
+        disk_bytes=2 * target.weight_bytes if target.encodings.weights else target.weight_bytes,
+    )
+    yield quantized
+    *pieces, model = _lowering_steps(request, target, quantized)
+    yield from (*pieces, model)
+    measured = Step(
+        stage="validate",
+        piece="ladder",
+        target=target.name,
+        function=f"{_JOBS}.measure:measure",
+        settings={"checkpoint": request.checkpoint, "prefill_ar_len": target.options.chunk},
+        needs={"reference": reference, "quantized": quantized, "model": model},
+        uses_all_cores=True,
+        is_output=False,
+    )
+    yield measured
+    judged = _gates_step(request, target, measured)
+    yield judged
+    yield _publish_step(request, target, model, judged)
+
+
+def _lowering_steps(request: Request, target: Target, quantized: Step) -> Iterator[Step]:
+    spec, backend = request.checkpoint.spec, target.backend
+    lower, assemble = backend.lower_job(target.options), backend.assemble_job(target.options)
+    lowered = []
+    for number, shard in enumerate(target.shards, start=1):
+        cut = Step(
+            stage="shard",
+            piece=f"part-{number}",
+            target=target.name,
+            function=f"{_JOBS}.shard:cut_shard",
+            settings={"shard": shard, "blocks": backend.shard_blocks(spec, shard.layers)},
+            needs={"quantized": quantized},
+        )
+        lowered.append(
+            Step(
+                stage="lower",
+                piece=f"part-{number}",
+                target=target.name,
+                function=lower.function,
+                settings={"spec": spec, **lower.settings},
+                needs={"shard": cut},
+                is_output=False,
+                disk_bytes=shard.weight_bytes,
+            )
+        )
+        yield cut
+    yield from lowered
+    yield Step(
+        stage="lower",
+        piece="assembly",
+        target=target.name,
+        function=assemble.function,
+        settings={"spec": spec, "tokens": request.checkpoint.tokens, **assemble.settings},
+        needs={"quantized": quantized, "lowered": lowered},
+        disk_bytes=target.weight_bytes,
+    )
+
+
+def _gates_step(request: Request, target: Target, measured: Step) -> Step:
+    """Apart from the ladder, so that changing a gate measures nothing again."""
+
+    def rejection(artifact: Artifact) -> str | None:
+        verdict = Verdict.read(artifact.folder / VERDICT_FILE)
+        return None if verdict.passed else verdict.message
+
+    runner = target.backend.runner(target.options)
+    facts = {
+        "Context": f"{target.options.context} tokens, prefilled {target.options.chunk} at a time",
+        "Stock runner": f"{runner.name}, ExecuTorch {runner.release}: {runner.command}",
+        "Checkpoint digest": request.checkpoint.digest,
+    }
+    return Step(
+        stage="validate",
+        piece="gates",
+        target=target.name,
+        function=f"{_JOBS}.judge:apply_gates",
+        settings={
+            "gates": target.gates,
+            "title": f"{request.config.name}: {target.name}",
+            "precision": precision_table(request.checkpoint.spec, target.encodings),
+            "facts": facts,
+        },
+        needs={"measured": measured},
+        rejection=rejection,
+    )
+
+
+def _publish_step(request: Request, target: Target, model: Step, judged: Step) -> Step:
+    def is_latest_and_intact(artifact: Artifact) -> bool:
+        release = Release.read(artifact.folder / RECEIPT_FILE)
+        return target.releases.latest() == release and target.releases.is_intact(release)
+
+    config, checkpoint = request.config, request.checkpoint
+    options = target.options.model_copy(update=target.gates.model_dump())
+    staging = target.releases.folder / partial_name()
+    return Step(
+        stage="publish",
+        piece="",
+        target=target.name,
+        function=f"{_JOBS}.publish:publish",
+        settings={
+            "name": config.name,
+            "target": target.name,
+            "checkpoint": checkpoint,
+            "runner": target.backend.runner(target.options),
+        },
+        needs={"model": model, "judged": judged},
+        unkeyed={
+            "staging": staging,
+            "config": config.model_copy(update={"targets": {target.name: options}}),
+            "precision": precision_table(checkpoint.spec, target.encodings),
+            "inputs": Inputs(
+                source=config.model.source,
+                revision=checkpoint.hub_commit,
+                checkpoint=checkpoint.digest,
+                checkpoint_files=checkpoint.files,
+                calibration_text=request.calibration.digest,
+                validation_text=request.validation.digest,
+            ),
+        },
+        scratch=(staging,),
+        disk_bytes=0 if config.publish.remote else target.weight_bytes,
+        still_holds=is_latest_and_intact,
+    )

@@ -1,0 +1,127 @@
+"""What a run would do, and what it would need."""
+
+from pteline.errors import DiskFullError
+from pteline.model.spec import blocks, parameter_count
+from pteline.pipeline.execution import reference_name
+from pteline.pipeline.graph import steps_of
+from pteline.pipeline.request import Request, Target
+from pteline.pipeline.step import STAGES, Artifacts, Step
+from pteline.quant.encodings import Precision, precision_table
+from pteline.quant.recipe import Gates
+from pteline.records import Record
+from pteline.store.artifacts import Artifact
+
+_LIBRARY_MEMORY = 800_000_000
+_DISK_MARGIN = 20_000_000
+
+
+class StagePlan(Record):
+    cached: bool
+    reasons: list[str]
+
+
+class ShardPlan(Record):
+    first_layer: int
+    last_layer: int
+    weight_bytes: int
+
+
+class TargetPlan(Record):
+    backend: str
+    quantization: str
+    max_seq_len: int
+    prefill_ar_len: int
+    gates: Gates
+    precision: list[Precision]
+    shards: list[ShardPlan]
+    file_bytes: int
+    kv_cache_bytes: int
+    peak_memory_bytes: int
+    stages: dict[str, StagePlan]
+
+
+class Plan(Record):
+    name: str
+    parameters: int
+    layers: int
+    disk_bytes: int
+    targets: dict[str, TargetPlan]
+
+
+def make_plan(request: Request) -> Plan:
+    reasons = reasons_to_run(request)
+    spec = request.checkpoint.spec
+    return Plan(
+        name=request.config.name,
+        parameters=parameter_count(spec),
+        layers=spec.num_hidden_layers,
+        disk_bytes=sum(step.disk_bytes for step in reasons),
+        targets={target.name: _target_plan(request, target, reasons) for target in request.targets},
+    )
+
+
+def check_disk_space(request: Request, stages: tuple[str, ...] = STAGES) -> None:
+    free = request.workspace.free_bytes()
+    if free > _DISK_MARGIN + sum(step.disk_bytes for step in steps_of(request)):
+        return
+    needed = _DISK_MARGIN + sum(step.disk_bytes for step in reasons_to_run(request) if step.stage in stages)
+    if free < needed:
+        raise DiskFullError(
+            f"The disk is too full: this run needs about {needed / 1e6:.0f} MB in {request.workspace.root}, and "
+            f"{free / 1e6:.0f} MB are free. Free some space, for example with `pteline gc`, or pass --workspace."
+        )
+
+
+def reasons_to_run(request: Request) -> dict[Step, str]:
+    """The steps that a run would not reuse, each with its reason."""
+    artifacts: dict[Step, Artifact] = {}
+    reasons = {}
+    for step in steps_of(request):
+        has_inputs = all(parent in artifacts for parent in step.parents)
+        artifact = request.workspace.artifacts.find(step.key(artifacts)) if has_inputs else None
+        if artifact and step.still_holds(artifact):
+            artifacts[step] = artifact
+        elif artifact:
+            reasons[step] = "the release is missing, damaged or not the latest"
+        else:
+            reasons[step] = _why(request, step, artifacts)
+    return reasons
+
+
+def _why(request: Request, step: Step, artifacts: Artifacts) -> str:
+    previous = request.workspace.reference(reference_name(request, step))
+    if previous is None:
+        return "never built"
+    changed = [name for name, digest in step.ingredients(artifacts).items() if previous.ingredients.get(name) != digest]
+    if changed:
+        return f"{', '.join(changed)} changed"
+    waiting = [parent.stage for parent in step.parents if parent not in artifacts]
+    if not waiting:
+        return "its artifact is missing or damaged"
+    return "" if waiting[-1] == step.stage else f"follows {waiting[-1]}"
+
+
+def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> TargetPlan:
+    spec, options = request.checkpoint.spec, target.options
+    stages = {}
+    for stage in STAGES:
+        found = [why for step, why in reasons.items() if step.stage == stage and step.target in (None, target.name)]
+        stages[stage] = StagePlan(cached=not found, reasons=[why for why in dict.fromkeys(found) if why])
+    cache = 2 * spec.num_hidden_layers * options.context * spec.num_key_value_heads * spec.head_dim * 4
+    largest_block = max(4 * sum(part.size for part in parts) for parts in blocks(spec).values())
+    return TargetPlan(
+        backend=options.backend,
+        quantization=options.quantization,
+        max_seq_len=options.context,
+        prefill_ar_len=options.chunk,
+        gates=target.gates,
+        precision=precision_table(spec, target.encodings),
+        shards=[
+            ShardPlan(first_layer=s.start, last_layer=s.stop - 1, weight_bytes=s.weight_bytes) for s in target.shards
+        ],
+        file_bytes=target.weight_bytes,
+        kv_cache_bytes=cache,
+        # validate is the peak: the file in two runtimes, and a float head for each rung.
+        peak_memory_bytes=_LIBRARY_MEMORY + 3 * target.weight_bytes + 2 * cache + 5 * largest_block,
+        stages=stages,
+    )

@@ -1,0 +1,115 @@
+"""Everything that can be decided and checked before the long work, without loading a weight."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pteline.backends import BACKENDS
+from pteline.backends.protocol import Backend, TargetOptions
+from pteline.backends.sharding import Shard, plan_shards
+from pteline.checkpoint.reader import Checkpoint, read_checkpoint
+from pteline.checkpoint.source import fetch
+from pteline.config import Config
+from pteline.documents import refuse
+from pteline.errors import InputError, suggestion
+from pteline.model.spec import ModelSpec, all_parts
+from pteline.quant.encodings import ActivationEncoding, Encodings, input_name
+from pteline.quant.recipe import Gates, Recipe, assign_rules, read_recipe, recipe_path
+from pteline.quant.samples import TextSource, text_source
+from pteline.store.releases import ReleaseStore
+from pteline.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    backend: Backend
+    options: TargetOptions  # with the context and the chunk filled in
+    encodings: Encodings
+    gates: Gates
+    shards: list[Shard]
+    weight_bytes: int
+    releases: ReleaseStore
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    workspace: Workspace
+    checkpoint: Checkpoint
+    calibration: TextSource
+    validation: TextSource
+    targets: list[Target]
+
+
+def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> Request:
+    """Download the checkpoint if need be, and check it against the config. `only` picks targets."""
+    for name in only:
+        if name not in config.targets:
+            raise InputError(f"--target {name}: the config has no such target. {suggestion(name, config.targets)}")
+    if config.publish.remote:
+        _check_writable(config.publish.remote)
+    calibration = text_source(config.calibration.data, "calibration")
+    validation = text_source(config.validation.data, "validation")
+    checkpoint = read_checkpoint(fetch(config.model.source, config.model.revision))
+    targets, problems = [], []
+    for name in dict.fromkeys(only or config.targets):
+        try:
+            targets.append(_resolve_target(name, config, checkpoint.spec, config.publish.remote or workspace.releases))
+        except InputError as error:
+            problems.append(f"targets.{name}.{error}")
+    if problems:
+        raise refuse(f"With {config.model.source}, the config", problems)
+    return Request(config, workspace, checkpoint, calibration, validation, targets)
+
+
+def encodings_for(recipe: Recipe, spec: ModelSpec, backend: Backend) -> Encodings:
+    chosen = {part: backend.encoding(part, rule, recipe) for part, rule in assign_rules(recipe, spec).items()}
+    quantized = {part: encoding for part, encoding in chosen.items() if encoding}
+    rounded = [part for part in quantized if part.kind == "linear" and recipe.activations == "dynamic8"]
+    return Encodings(
+        weights={part.name: encoding for part, encoding in quantized.items()},
+        activations={input_name(part.name): ActivationEncoding() for part in rounded},
+    )
+
+
+def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) -> Target:
+    options = _fit_to_model(config.targets[name], spec)
+    backend = BACKENDS[options.backend]
+    recipe = read_recipe(recipe_path(options.quantization))
+    try:
+        encodings = encodings_for(recipe, spec, backend)
+    except InputError as error:
+        raise InputError(f"quantization: in the recipe {options.quantization}, {error}") from None
+    gates = Gates(
+        max_kl=options.max_kl or config.validation.max_kl or recipe.gates.max_kl,
+        max_ppl_ratio=options.max_ppl_ratio or config.validation.max_ppl_ratio or recipe.gates.max_ppl_ratio,
+    )
+    return Target(
+        name=name,
+        backend=backend,
+        options=options,
+        encodings=encodings,
+        gates=gates,
+        shards=plan_shards(spec, encodings, options.num_sharding, backend.shard_budget(options)),
+        weight_bytes=sum(map(encodings.stored_bytes, all_parts(spec))),
+        releases=ReleaseStore(releases / config.name / name),
+    )
+
+
+def _fit_to_model(options: TargetOptions, spec: ModelSpec) -> TargetOptions:
+    trained = spec.max_position_embeddings
+    for key in ("max_seq_len", "prefill_ar_len"):
+        if (getattr(options, key) or 0) > trained:
+            raise InputError(f"{key}: the model was trained for {trained} positions. Use {trained} or less.")
+    if (options.num_sharding or 0) > spec.num_hidden_layers:
+        raise InputError(f"num_sharding: the model has {spec.num_hidden_layers} layers. Use no more shards than that.")
+    options = options.model_copy(update={"max_seq_len": min(options.context, trained)})
+    return options.model_copy(update={"prefill_ar_len": options.chunk})
+
+
+def _check_writable(folder: Path) -> None:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"publish.remote: {existing} is not a folder that you can write to. Give another path.")

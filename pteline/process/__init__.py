@@ -1,0 +1,1 @@
+"""Private. Child processes that have deadlines and never outlive their parent."""

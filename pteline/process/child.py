@@ -1,0 +1,127 @@
+"""The parent's side of a child process: its messages, its deadline, and a name for however it died."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from pteline.errors import CrashError, DeadlineError, OutOfMemoryError, PtelineError, error_of_kind
+from pteline.process.progress import Listener
+
+_POLL_SECONDS = 0.2
+_STOP_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Call:
+    label: str
+    function: str  # module:name
+    arguments: Mapping[str, Any]
+    log: Path
+    deadline_seconds: float
+    scratch: Sequence[Path] = ()  # removed when the child ends, however it ends
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: Any
+    peak_rss_bytes: int
+
+
+def run_in_child(call: Call, listener: Listener | None = None, cancelled: threading.Event | None = None) -> Finished:
+    with start_child(call, cancelled) as messages:
+        seen: dict[str, Any] = {}
+        for message in messages:
+            seen |= message
+            if listener:
+                listener(message)
+    return Finished(seen["result"], seen["peak_rss_bytes"])
+
+
+@contextlib.contextmanager
+def start_child(call: Call, cancelled: threading.Event | None = None) -> Iterator[Iterator[dict[str, Any]]]:
+    """Yields the child's messages, which raise if it fails. Leaving the block kills it."""
+    call.log.parent.mkdir(parents=True, exist_ok=True)
+    with call.log.open("ab") as log:
+        guard = subprocess.Popen(
+            [sys.executable, "-P", "-m", "pteline.process.guard", *map(str, call.scratch)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env={**os.environ, **call.environment},
+            start_new_session=True,
+        )
+    assert guard.stdin is not None and guard.stdout is not None
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            guard.stdin.write(to_json({"function": call.function, "arguments": call.arguments}) + b"\n")
+            guard.stdin.flush()
+        yield _messages(call, guard.stdout.fileno(), cancelled or threading.Event())
+    finally:
+        with contextlib.suppress(BrokenPipeError):
+            guard.stdin.close()
+        guard.stdout.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            guard.wait(_STOP_SECONDS)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(guard.pid, signal.SIGKILL)  # in case the guard itself was killed
+
+
+def _messages(call: Call, pipe: int, cancelled: threading.Event) -> Iterator[dict[str, Any]]:
+    finished = False
+    for line in _lines(call, pipe, cancelled):
+        try:
+            message = json.loads(line)
+        except ValueError:
+            continue  # a blank line, or one that a kill cut short
+        if "error" in message:
+            text = message["error"] if message["expected"] else f"{message['error']} (see {call.log})"
+            raise error_of_kind(message["kind"], f"{call.label}: {text}")
+        finished = finished or "result" in message
+        if "exit" in message and not finished:
+            raise _death(call, message["exit"], message["peak_rss_bytes"])
+        yield message
+        if "exit" in message:
+            return
+    raise CrashError(f"{call.label} was killed from outside. Run again; finished steps are kept.")
+
+
+def _lines(call: Call, pipe: int, cancelled: threading.Event) -> Iterator[bytes]:
+    deadline, pending = time.monotonic() + call.deadline_seconds, b""
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while not cancelled.is_set():
+            if time.monotonic() > deadline:
+                raise DeadlineError(
+                    f"{call.label} passed its deadline of {call.deadline_seconds / 60:.3g} minutes and was stopped "
+                    f"(see {call.log}). If a step needs longer, set step_timeout_minutes in the config."
+                )
+            if selector.select(_POLL_SECONDS):
+                received = os.read(pipe, 1 << 16)
+                if not received:
+                    return
+                *lines, pending = (pending + received).split(b"\n")
+                yield from lines
+    raise PtelineError(f"{call.label} was cancelled.")
+
+
+def _death(call: Call, code: int, peak: int) -> PtelineError:
+    if code == -signal.SIGKILL:
+        return OutOfMemoryError(
+            f"{call.label} was killed (SIGKILL) while holding {peak / 1e9:.1f} GB, most likely because memory ran out. "
+            "Close other programs or pass --jobs 1, and run again; finished steps are kept."
+        )
+    how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+    return CrashError(f"{call.label} crashed ({how}); see {call.log}. `pteline doctor` checks the installation.")

@@ -1,0 +1,55 @@
+"""Runs one function. The call arrives as JSON on standard input; messages leave as JSON lines on standard output."""
+
+import contextlib
+import gc
+import json
+import os
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pydantic import validate_call
+from pydantic_core import to_jsonable_python
+
+from pteline.errors import PtelineError, as_named_error
+from pteline.process.progress import add_listener
+
+
+def call(function: str, arguments: dict[str, Any]) -> Any:
+    """Call `module:name`, turning JSON values into the types that it declares."""
+    module, name = function.split(":")
+    return validate_call(getattr(import_module(module), name))(**arguments)
+
+
+def main() -> None:
+    channel = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # from here on, whatever a library prints goes to the log
+
+    def send(message: dict[str, Any]) -> None:
+        print(json.dumps(to_jsonable_python(message)), file=channel, flush=True)
+
+    add_listener(send)
+    with contextlib.suppress(OSError):
+        # When memory runs out, Linux should kill this process and spare the one that can explain it.
+        Path("/proc/self/oom_score_adj").write_text("800")
+    # Imports and tracing make millions of objects that stay; scanning them at the default rate is a third of the time.
+    gc.set_threshold(200_000, 20, 20)
+    try:
+        send({"result": call(**json.loads(sys.stdin.readline()))})
+    except Exception as error:
+        named = as_named_error(error)
+        first_line = str(error).strip().partition("\n")[0][:300]
+        failure = named or PtelineError(f"{type(error).__name__}: {first_line}")
+        with contextlib.suppress(OSError):
+            traceback.print_exc()
+        send({"error": str(failure), "kind": failure.kind, "expected": named is not None})
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(0)  # native libraries are slow to unload, and some crash doing it
+
+
+if __name__ == "__main__":
+    main()

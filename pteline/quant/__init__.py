@@ -1,0 +1,1 @@
+"""Private. Calibration text, recipes, encodings, rounding and the quantized simulation."""

@@ -1,0 +1,78 @@
+"""Recipe files: rules that give each weight a precision, and default gates."""
+
+from fnmatch import fnmatchcase
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError
+
+from pteline.documents import describe_problems, read_mapping, refuse
+from pteline.errors import InputError
+from pteline.model.spec import ModelSpec, Part, all_parts
+from pteline.records import Settings
+
+_Unquoted = BeforeValidator(lambda value: int(value) if isinstance(value, str) and value.isdecimal() else value)
+FormatVersion = Annotated[Literal[1], _Unquoted]
+
+
+class Gates(Settings):
+    max_kl: PositiveFloat
+    max_ppl_ratio: PositiveFloat
+
+
+class Rule(Settings):
+    match: str
+    bits: Annotated[Literal[4, 8, "float"], _Unquoted]
+    group_size: PositiveInt | None = None
+
+
+class Recipe(Settings):
+    format_version: FormatVersion = 1
+    activations: Literal["float", "dynamic8"]
+    weights: list[Rule] = Field(min_length=1)
+    gates: Gates
+
+
+def recipe_path(quantization: str) -> Path:
+    """`quantization` is a built-in recipe's name or an absolute path."""
+    if Path(quantization).is_absolute():
+        return Path(quantization)
+    return Path(str(resources.files("pteline.configs"))) / "recipes" / f"{quantization}.yaml"
+
+
+def read_recipe(path: Path) -> Recipe:
+    try:
+        return Recipe.model_validate(read_mapping(path))
+    except ValidationError as error:
+        raise refuse(path, describe_problems(error, Recipe)) from None
+
+
+def assign_rules(recipe: Recipe, spec: ModelSpec) -> dict[Part, Rule]:
+    """The last matching rule for the embedding and each linear. Every weight needs a rule, and every rule a weight."""
+    parts = [part for part in all_parts(spec) if part.kind != "norm"]
+    winners = {}
+    for number, rule in enumerate(recipe.weights):
+        matched = [part for part in parts if fnmatchcase(part.name, rule.match)]
+        if not matched:
+            examples = ", ".join(part.name for part in (parts[0], parts[1], parts[-2], parts[-1]))
+            raise InputError(f"the rule '{rule.match}' matches no layer. Names look like: {examples}.")
+        if rule.bits == "float" and rule.group_size:
+            raise InputError(f"the rule '{rule.match}' keeps weights in float, so remove its group_size.")
+        winners |= dict.fromkeys(matched, number)
+    for number, rule in enumerate(recipe.weights):
+        if number not in winners.values():
+            raise InputError(f"later rules override all that '{rule.match}' matches. Move it below them, or remove it.")
+    for part in parts:
+        if part not in winners:
+            raise InputError(f"no rule matches {part.name}. Add one; `bits: float` leaves a layer unquantized.")
+        _check_groups(part, recipe.weights[winners[part]])
+    return {part: recipe.weights[winners[part]] for part in parts}
+
+
+def _check_groups(part: Part, rule: Rule) -> None:
+    width = part.shape[1]
+    if rule.group_size and width % rule.group_size:
+        fitting = [size for size in range(32, rule.group_size, 32) if width % size == 0]
+        offer = f"Use group_size: {fitting[-1]}" if fitting else "Use 8 bits, or no group_size,"
+        raise InputError(f"{part.name} is {width} wide, which {rule.group_size} does not divide. {offer} for it.")

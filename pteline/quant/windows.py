@@ -1,0 +1,67 @@
+"""From samples to windows of tokens."""
+
+from datetime import datetime
+from typing import TypeVar
+
+from pteline.checkpoint.tokenizer import Tokenizer
+from pteline.errors import InputError
+from pteline.quant.samples import Sample
+from pteline.records import Stored
+
+T = TypeVar("T")
+
+WINDOWS_FILE = "windows.json"
+SHORTEST_WINDOW = 8
+
+# Some chat templates print the date, and the same text must give the same tokens on any day.
+_TEMPLATE_DATE = datetime(2025, 1, 1)
+# Of a large corpus, only this many characters for each token wanted are tokenized.
+_CHARACTERS_PER_TOKEN = 64
+_PASSAGE_CHARACTERS = 16_384
+
+
+class Windows(Stored):
+    windows: list[list[int]]
+
+
+def token_windows(samples: list[Sample], tokenizer: Tokenizer, length: int, tokens: int) -> list[list[int]]:
+    """Up to `tokens` tokens in windows of `length`, spread evenly over the text. Each starts as the model expects."""
+    passages = [passage for sample in samples for passage in _passages(sample)]
+    characters = sum(len(str(passage)) for passage in passages)
+    passages = _spread(passages, max(1, len(passages) * tokens * _CHARACTERS_PER_TOKEN // characters))
+    prefix = tokenizer.text_prefix
+    stream = [token for passage in passages for token in _encode(passage, tokenizer)]
+    length = min(length, tokens)
+    windows = cut(stream, length - len(prefix))
+    return [prefix + window for window in _spread(windows, tokens // length)]
+
+
+def cut(stream: list[int], length: int) -> list[list[int]]:
+    """Consecutive windows. The last may be shorter."""
+    if len(stream) < SHORTEST_WINDOW:
+        raise InputError(f"The text has {len(stream)} tokens, and at least {SHORTEST_WINDOW} are needed. Add text.")
+    windows = [stream[start : start + length] for start in range(0, len(stream), length)]
+    return windows[:-1] if len(windows) > 1 and len(windows[-1]) < SHORTEST_WINDOW else windows
+
+
+def _passages(sample: Sample) -> list[Sample]:
+    if not isinstance(sample, str):
+        return [sample]
+    text = sample + "\n\n"
+    return [text[start : start + _PASSAGE_CHARACTERS] for start in range(0, len(text), _PASSAGE_CHARACTERS)]
+
+
+def _encode(sample: Sample, tokenizer: Tokenizer) -> list[int]:
+    if isinstance(sample, str):
+        return tokenizer.encode(sample)
+    if tokenizer.chat_template is None:
+        return tokenizer.encode("".join(f"{message['content']}\n\n" for message in sample))
+    tokens, prefix = (
+        tokenizer.encode(tokenizer.render_chat(sample, ask_reply=False, now=_TEMPLATE_DATE)),
+        tokenizer.text_prefix,
+    )
+    return tokens[len(prefix) :] if tokens[: len(prefix)] == prefix else tokens
+
+
+def _spread(items: list[T], count: int) -> list[T]:
+    return items if count >= len(items) else [items[index * len(items) // count] for index in range(count)]

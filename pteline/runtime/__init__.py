@@ -1,0 +1,1 @@
+"""Private. Reading and running a .pte on this machine."""

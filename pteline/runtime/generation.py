@@ -1,0 +1,90 @@
+"""Sampling a continuation."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+from pteline.checkpoint.tokenizer import Tokenizer
+from pteline.errors import InputError
+from pteline.records import Record
+
+if TYPE_CHECKING:
+    from pteline.runtime.session import Session
+
+StopReason = Literal["stop_token", "max_new_tokens", "context_full"]
+
+
+class Sampling(Record):
+    max_new_tokens: int
+    temperature: float = 0.0
+    seed: int | None = None
+
+
+class Output(Record):
+    text: str
+    tokens: list[int]
+    prompt_tokens: int
+    stop_reason: StopReason
+    prefill_seconds: float
+    decode_seconds: float
+
+
+def check_prompt(prompt: list[int], context: int) -> None:
+    if not prompt:
+        raise InputError("The prompt is empty. Give some text.")
+    if len(prompt) >= context:
+        raise InputError(
+            f"The prompt has {len(prompt)} tokens, and the context of {context} must hold the answer too. "
+            "Shorten the prompt, or export with a larger max_seq_len."
+        )
+
+
+def generate(
+    session: "Session",
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    sampling: Sampling,
+    on_text: Callable[[str], None] = lambda text: None,
+) -> Output:
+    """Start a new conversation. `on_text` gets the answer in pieces, each made of whole characters."""
+    import torch
+
+    check_prompt(prompt, session.context)
+    random = torch.Generator()
+    random.manual_seed(random.seed() if sampling.seed is None else sampling.seed)
+    started = time.perf_counter()
+    session.reset()
+    logits = session.feed(prompt)
+    prefilled = time.perf_counter()
+    tokens: list[int] = []
+    shown = ""
+    while True:
+        logits = logits[: tokenizer.size].double()  # rows past the tokenizer's are padding
+        if sampling.temperature > 0:
+            weights = ((logits - logits.max()) / sampling.temperature).exp()
+            tokens.append(int(torch.multinomial(weights, 1, generator=random)))
+        else:
+            tokens.append(int(logits.argmax()))
+        reason = _stop_reason(tokens, tokenizer, sampling, session.context - len(prompt))
+        text = tokenizer.decode(tokens[:-1] if reason == "stop_token" else tokens)
+        if reason or not text.endswith("\ufffd"):
+            on_text(text[len(shown) :])
+            shown = text
+        if reason:
+            return Output(
+                text=text,
+                tokens=tokens,
+                prompt_tokens=len(prompt),
+                stop_reason=reason,
+                prefill_seconds=prefilled - started,
+                decode_seconds=time.perf_counter() - prefilled,
+            )
+        logits = session.feed(tokens[-1:])
+
+
+def _stop_reason(tokens: list[int], tokenizer: Tokenizer, sampling: Sampling, room: int) -> StopReason | None:
+    if tokens[-1] in tokenizer.settings.stop_ids:
+        return "stop_token"
+    if len(tokens) >= sampling.max_new_tokens:
+        return "max_new_tokens"
+    return "context_full" if len(tokens) >= room else None

@@ -1,0 +1,1 @@
+"""Private. Artifacts by content, bundles and releases."""

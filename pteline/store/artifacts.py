@@ -1,0 +1,52 @@
+"""Immutable folders named by a key, written atomically and checked every time they are reused."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pteline.files import folder_digests, move_into_place, value_digest
+from pteline.records import Stored
+
+RECORD_FILE = "artifact.json"
+FILES_FOLDER = "files"
+
+
+class ArtifactRecord(Stored):
+    key: str
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    key: str
+    folder: Path
+    files: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        """What later keys are made from: both how this was made, and what came out."""
+        return value_digest([self.key, self.files])
+
+
+class ArtifactStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def keys(self) -> list[str]:
+        return sorted(path.name for path in self.root.glob("*") if path.is_dir())
+
+    def find(self, key: str) -> Artifact | None:
+        """The artifact, if it is there and every byte is as it was stored."""
+        home = self.root / key
+        try:
+            record = ArtifactRecord.read(home / RECORD_FILE)
+            intact = record.key == key and record.files == folder_digests(home / FILES_FOLDER)
+        except (OSError, ValueError):
+            return None
+        return Artifact(key, home / FILES_FOLDER, record.files) if intact else None
+
+    def commit(self, key: str, staged: Path) -> Artifact:
+        """Store `staged/files`, replacing whatever has this key."""
+        files = folder_digests(staged / FILES_FOLDER)
+        ArtifactRecord(key=key, files=files).write(staged / RECORD_FILE)
+        move_into_place(staged, self.root / key)
+        return Artifact(key, self.root / key / FILES_FOLDER, files)

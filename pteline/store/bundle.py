@@ -1,0 +1,76 @@
+"""A bundle: the folder that ships, and the manifest that says what is in it and where it came from."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pteline.errors import InputError
+from pteline.files import damaged_files, value_digest
+from pteline.records import NewerFormatError, Record, Stored
+
+MODEL_FILE = "model.pte"
+MANIFEST_FILE = "manifest.json"
+REPORT_FILE = "report.html"
+
+
+class Inputs(Record):
+    source: str
+    revision: str | None
+    checkpoint: str
+    checkpoint_files: dict[str, str]
+    calibration_text: str
+    validation_text: str
+
+
+class Runner(Record):
+    name: str
+    release: str
+    command: str
+
+
+class Manifest(Stored):
+    name: str
+    target: str
+    identity: str
+    created: datetime
+    files: dict[str, str]
+    inputs: Inputs
+    config: dict[str, Any]
+    tokens: dict[str, Any]
+    versions: dict[str, str]
+    precision: list[dict[str, Any]]
+    measurements: dict[str, Any]
+    runner: Runner
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+
+def identity_of(digests: dict[str, str]) -> str:
+    """The digest of model, tokenizer and template. The report and the manifest hold timings, so they stay out."""
+    return value_digest({name: digest for name, digest in digests.items() if name not in (REPORT_FILE, MANIFEST_FILE)})
+
+
+def open_bundle(folder: Path) -> Bundle:
+    """Read a bundle, and check each file against the manifest."""
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        raise InputError(
+            f"{folder} is not a bundle: it has no {MANIFEST_FILE}. Give the folder that `pteline run` printed."
+        )
+    try:
+        manifest = Manifest.read(path)
+    except NewerFormatError as error:
+        raise InputError(f"Cannot read {path}: {error}.") from None
+    except (OSError, ValueError):
+        raise InputError(f"{path} is damaged. Copy the bundle again, or repair it with `pteline run`.") from None
+    if damaged := damaged_files(folder, manifest.files):
+        raise InputError(
+            f"{folder / damaged[0]} is missing or does not match the manifest. "
+            "Copy the bundle again, or repair it with `pteline run`."
+        )
+    return Bundle(folder, manifest)

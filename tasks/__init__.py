@@ -1,0 +1,1 @@
+"""Private. One Prefect task for each stage."""

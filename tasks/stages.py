@@ -1,0 +1,91 @@
+"""The six tasks. The content store decides reuse; Prefect's cache follows it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prefect import Task, task
+from prefect.cache_policies import CachePolicy
+from prefect.futures import PrefectFuture
+
+from pteline.pipeline.execution import Execution, Outcome
+from pteline.pipeline.step import Step
+from pteline.store.artifacts import Artifact
+
+
+class Piece:
+    """A step on its way through Prefect, which records this parameter by name only."""
+
+    __slots__ = ("built", "execution", "step", "stored")
+
+    def __init__(self, execution: Execution, step: Step) -> None:
+        self.execution = execution
+        self.step = step
+        self.stored: Artifact | None = execution.stored(step)
+        self.built: Outcome | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        """After the task has completed. A cache hit skips its body, and happens only if the artifact is stored."""
+        if self.built:
+            return self.built
+        assert self.stored is not None
+        return Outcome(self.stored, cached=True)
+
+    def run(self) -> str:
+        self.built = Outcome(self.stored, cached=True) if self.stored else self.execution.build(self.step)
+        return self.built.artifact.digest
+
+
+@dataclass
+class ContentKey(CachePolicy):
+    def compute_key(self, task_ctx: Any, inputs: dict[str, Any], flow_parameters: Any, **kwargs: Any) -> str:
+        piece: Piece = inputs["piece"]
+        return piece.step.key(piece.execution.artifacts)
+
+
+_stage = task(cache_policy=ContentKey(), persist_result=True, result_serializer="json")
+
+
+@_stage
+def calibrate(piece: Piece) -> str:
+    """Token windows, the float model's statistics, and reference scores from transformers."""
+    return piece.run()
+
+
+@_stage
+def quantize(piece: Piece) -> str:
+    """Integer weights and the table of encodings."""
+    return piece.run()
+
+
+@_stage
+def shard(piece: Piece) -> str:
+    """The weights of one run of layers."""
+    return piece.run()
+
+
+@_stage
+def lower(piece: Piece) -> str:
+    """One shard's delegates, or the assembled model.pte."""
+    return piece.run()
+
+
+@_stage
+def validate(piece: Piece) -> str:
+    """The ladder's measurements, or the verdict on them."""
+    return piece.run()
+
+
+@_stage
+def publish(piece: Piece) -> str:
+    """The bundle, as the latest release."""
+    return piece.run()
+
+
+_TASKS: dict[str, Task[[Piece], str]] = {t.name: t for t in (calibrate, quantize, shard, lower, validate, publish)}
+
+
+def submit(piece: Piece, after: list[PrefectFuture[str]]) -> PrefectFuture[str]:
+    # A hit never runs the body, so the artifact is verified before, and a damaged one forces a refresh.
+    configured = _TASKS[piece.step.stage].with_options(task_run_name=piece.step.label, refresh_cache=not piece.stored)
+    return configured.submit(piece, wait_for=list(after))
