@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from prefect import flow
+from prefect import State, flow
 from prefect.futures import PrefectFuture, as_completed
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.step import Step

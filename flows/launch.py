@@ -95,16 +95,16 @@ def _await_recording(flow_run_id: Any, tasks: int) -> None:
     from prefect import get_client
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
     from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogHandler
+    from prefect.logging.handlers import APILogWorker
 
     this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id]))
     deadline = time.monotonic() + _RECORDING_SECONDS
     # The release is already safe; a gap in the history must not fail the run.
     with contextlib.suppress(Exception), get_client(sync_client=True) as client:
-        APILogHandler.flush()
         while time.monotonic() < deadline:
             runs = client.read_task_runs(flow_run_filter=this_run)
             if sum(bool(run.state and run.state.is_final()) for run in runs) >= min(tasks, 200):
                 break
             time.sleep(0.1)
-        EventsWorker.drain_all(timeout=_RECORDING_SECONDS)
+    for worker in (APILogWorker, EventsWorker):
+        worker.drain_all(timeout=_RECORDING_SECONDS)

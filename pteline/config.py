@@ -21,7 +21,7 @@ from pteline.backends.protocol import TargetOptions
 from pteline.checkpoint.source import absolute_source
 from pteline.documents import describe_problems, parse_yaml, read_mapping, refuse
 from pteline.errors import InputError, suggestion
-from pteline.quant.recipe import FormatVersion, read_recipe, recipe_path
+from pteline.quant.recipe import FormatVersion, read_recipe
 from pteline.records import Settings
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -105,7 +105,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     content = read_mapping(path)
     for override in overrides:
         content = _with_override(content, override)
-    content = _without_blanks(content)
+    content = {
+        key: _without_blanks(section) if isinstance(section, dict) and key != "targets" else section
+        for key, section in _without_blanks(content).items()
+    }
     problems: list[str] = []
     if isinstance(content.get("targets"), dict):
         content["targets"] = _read_targets(content["targets"], path.parent, problems)
@@ -137,20 +140,16 @@ def _with_value(section: Any, parts: list[str], value: Any) -> Any:
     return section | {key: _with_value(section.get(key), parts[length:], value)}
 
 
-def _without_blanks(section: dict[Any, Any], depth: int = 0) -> dict[str, Any]:
-    """A key with nothing after it means its default. For a target or its recipe, that would be a guess."""
-    return {
-        str(key): _without_blanks(value, depth + 1) if isinstance(value, dict) and depth < 2 else value
-        for key, value in section.items()
-        if value is not None or key == "quantization" or (depth == 1 and key not in _SECTION_KEYS)
-    }
+def _without_blanks(section: dict[Any, Any]) -> dict[str, Any]:
+    """A key with nothing after it means its default."""
+    return {str(key): value for key, value in section.items() if value is not None}
 
 
 def _read_targets(given: dict[str, Any], base: Path, problems: list[str]) -> dict[str, TargetOptions]:
     if not given:
         problems.append("targets: name at least one.")
     targets = {}
-    for name, content in given.items():
+    for name, content in ((str(key), value) for key, value in given.items()):
         where = f"targets.{name}"
         if not _NAME.fullmatch(name):
             problems.append(f"{where}: {_NAME_RULE}")
@@ -160,7 +159,7 @@ def _read_targets(given: dict[str, Any], base: Path, problems: list[str]) -> dic
             problems.append(f"{where}.backend: {cause} {suggestion(chosen, BACKENDS)}")
             continue
         backend = BACKENDS[chosen]
-        content = content | {"backend": chosen}
+        content = {str(key): value for key, value in content.items()} | {"backend": chosen}
         try:
             if "quantization" in content:
                 content["quantization"] = _find_recipe(content["quantization"], backend.recipes, base)
@@ -181,10 +180,5 @@ def _find_recipe(given: object, built_in: Sequence[str], base: Path) -> str:
     path = base / Path(text).expanduser()
     if not path.is_file():
         raise InputError(f"'{text}' is neither a built-in recipe nor a file. {suggestion(text, built_in)}")
-    read_recipe(recipe_path(str(path)))
+    read_recipe(path)
     return str(path)
-
-
-_SECTION_KEYS = {
-    key for section in (ModelConfig, CalibrationConfig, ValidationConfig, PublishConfig) for key in section.model_fields
-}

@@ -88,4 +88,4 @@ _TASKS: dict[str, Task[[Piece], str]] = {t.name: t for t in (calibrate, quantize
 def submit(piece: Piece, after: list[PrefectFuture[str]]) -> PrefectFuture[str]:
     # A hit never runs the body, so the artifact is verified before, and a damaged one forces a refresh.
     configured = _TASKS[piece.step.stage].with_options(task_run_name=piece.step.label, refresh_cache=not piece.stored)
-    return configured.submit(piece, wait_for=list(after))
+    return configured.submit(piece, wait_for=after, return_state=False)

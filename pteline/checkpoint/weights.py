@@ -33,7 +33,7 @@ class LazyWeights:
 
 def weights_in(folder: Path) -> LazyWeights:
     """Every tensor in a folder of safetensors files that use our names."""
-    index = {}
+    index: dict[str, TensorLocation] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, framework="pt") as file:
             index |= {name: TensorLocation(file=path.name, name=name) for name in file.keys()}  # noqa: SIM118

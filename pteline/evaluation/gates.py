@@ -15,7 +15,7 @@ ROUNDING_MARGIN = 4.0
 
 _ADVICE = {
     "checkpoint": "pteline computes something else than transformers does for this model; please report it.",
-    "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if the loss is acceptable.",
+    "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if you accept the loss.",
     "lower": "The file does not compute what was quantized. Run `pteline doctor`, and please report it.",
     "tokenizer": "Export with a tokenizer.json that ExecuTorch can read.",
 }
@@ -119,7 +119,7 @@ def _build_checks(measured: Measurements) -> list[Check]:
         Check(
             name="stock_runner",
             passed=problem is None,
-            detail=f"in the stock runner, {problem or 'the file loads and continues a prompt as the host runtime does'}",
+            detail=f"in the stock runner, {problem or 'the file continues a prompt as in the host runtime'}",
             cause="tokenizer" if "tokenizer.json" in (problem or "") else "lower",
         ),
     ]

@@ -85,7 +85,7 @@ def climb(
 
 def long_prompt(windows: list[list[int]], chunk: int, context: int) -> Window:
     """A prompt of two chunks and a few tokens, then some decoding; or as much of that as the context holds."""
-    prompt = min(2 * chunk + 3, max(chunk + 2, context - _LONG_PROMPT_SCORED + 1), context - 1)
+    prompt = min(2 * chunk + 3, context)
     length = min(prompt + _LONG_PROMPT_SCORED, context + 1)
     return Window(list(islice(cycle(token for window in windows for token in window), length)), first=prompt - 1)
 

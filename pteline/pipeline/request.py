@@ -17,6 +17,7 @@ from pteline.model.spec import ModelSpec, all_parts
 from pteline.quant.encodings import ActivationEncoding, Encodings, input_name
 from pteline.quant.recipe import Gates, Recipe, assign_rules, read_recipe, recipe_path
 from pteline.quant.samples import TextSource, text_source
+from pteline.quant.windows import check_enough
 from pteline.store.releases import ReleaseStore
 from pteline.store.workspace import Workspace
 
@@ -53,6 +54,9 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
     calibration = text_source(config.calibration.data, "calibration")
     validation = text_source(config.validation.data, "validation")
     checkpoint = read_checkpoint(fetch(config.model.source, config.model.revision))
+    tokenizer = checkpoint.tokenizer()
+    for text in (calibration, validation):
+        check_enough(text, tokenizer)
     targets, problems = [], []
     for name in dict.fromkeys(only or config.targets):
         try:

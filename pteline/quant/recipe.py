@@ -51,7 +51,7 @@ def read_recipe(path: Path) -> Recipe:
 def assign_rules(recipe: Recipe, spec: ModelSpec) -> dict[Part, Rule]:
     """The last matching rule for the embedding and each linear. Every weight needs a rule, and every rule a weight."""
     parts = [part for part in all_parts(spec) if part.kind != "norm"]
-    winners = {}
+    winners: dict[Part, int] = {}
     for number, rule in enumerate(recipe.weights):
         matched = [part for part in parts if fnmatchcase(part.name, rule.match)]
         if not matched:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.errors import InputError
-from pteline.quant.samples import Sample
+from pteline.quant.samples import Sample, TextSource
 from pteline.records import Stored
 
 T = TypeVar("T")
@@ -36,12 +36,26 @@ def token_windows(samples: list[Sample], tokenizer: Tokenizer, length: int, toke
     return [prefix + window for window in _spread(windows, tokens // length)]
 
 
+def check_enough(source: TextSource, tokenizer: Tokenizer) -> None:
+    """Refuse text that cannot fill one window, without the cost of the chat template."""
+    count = 0
+    for sample in source.samples():
+        text = sample if isinstance(sample, str) else " ".join(message["content"] for message in sample)
+        if (count := count + len(tokenizer.encode(text[:_PASSAGE_CHARACTERS]))) >= SHORTEST_WINDOW:
+            return
+    raise InputError(f"{', '.join(map(str, source.files))}: {_too_short(count)}")
+
+
 def cut(stream: list[int], length: int) -> list[list[int]]:
     """Consecutive windows. The last may be shorter."""
     if len(stream) < SHORTEST_WINDOW:
-        raise InputError(f"The text has {len(stream)} tokens, and at least {SHORTEST_WINDOW} are needed. Add text.")
+        raise InputError(_too_short(len(stream)))
     windows = [stream[start : start + length] for start in range(0, len(stream), length)]
     return windows[:-1] if len(windows) > 1 and len(windows[-1]) < SHORTEST_WINDOW else windows
+
+
+def _too_short(count: int) -> str:
+    return f"The text has {count} tokens, and at least {SHORTEST_WINDOW} are needed. Add text."
 
 
 def _passages(sample: Sample) -> list[Sample]:

@@ -14,7 +14,7 @@ from pteline.backends.precompiled import precompiled
 from pteline.backends.xnnpack.backend import Xnnpack
 from pteline.backends.xnnpack.lowering import DATA_FOLDER, PIECES_FILE, LoweredPiece, LoweredShard
 from pteline.backends.xnnpack.parts import XnnpackParts
-from pteline.backends.xnnpack.pieces import Piece, pieces_of, token_dimension
+from pteline.backends.xnnpack.pieces import Piece, pieces_of
 from pteline.checkpoint.tokenizer import TokenSettings
 from pteline.model.rope import cos_sin, frequencies
 from pteline.model.spec import ModelSpec
@@ -103,7 +103,7 @@ def assemble(
         for name, piece in LoweredShard.read(shard / PIECES_FILE).pieces.items()
     }
     calls = [_PieceCall(piece, spec, *pieces[piece.name]) for piece in pieces_of(spec, range(spec.num_hidden_layers))]
-    dimension = token_dimension(prefill_ar_len)
+    dimension = torch.export.Dim("tokens", min=1, max=max(prefill_ar_len, 2))  # tracing takes a size of 1 as constant
     inputs = (torch.zeros(1, dimension.max, dtype=torch.int64), torch.zeros(1, dtype=torch.int64))
     exported = torch.export.export(
         _Forward(XnnpackParts(spec, quantized), calls, max_seq_len), inputs, dynamic_shapes=({1: dimension}, None)

@@ -42,7 +42,7 @@ class Xnnpack:
         return [*map(layer_name, layers), following]
 
     def lower_job(self, options: TargetOptions) -> Job:
-        return Job("pteline.backends.xnnpack.lowering:lower_shard", {"prefill_ar_len": options.chunk})
+        return Job("pteline.backends.xnnpack.lowering:lower_shard", {})
 
     def assemble_job(self, options: TargetOptions) -> Job:
         settings = {"max_seq_len": options.context, "prefill_ar_len": options.chunk}

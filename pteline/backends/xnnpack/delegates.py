@@ -40,7 +40,7 @@ class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
         return result
 
 
-def compile_piece(name: str, module: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes: Any) -> Delegate:
+def compile_piece(name: str, module: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes: Any = None) -> Delegate:
     exported = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
     config = EdgeCompileConfig(_check_ir_validity=False)
     edge = to_edge_transform_and_lower(exported, partitioner=[_Partitioner()], compile_config=config)
@@ -97,7 +97,7 @@ def _constants(module: nn.Module) -> list[tuple[str, bytes]]:
         if not isinstance(child, DynamicLinear):
             constants += [_named(tensor) for tensor in child.buffers(recurse=False)]
             continue
-        codes = child.codes
+        codes: Tensor = child.codes
         if child.encoding.bits == 4:
             nibbles = (codes + 8).to(torch.uint8)
             codes = nibbles[:, 1::2] << 4 | nibbles[:, 0::2]

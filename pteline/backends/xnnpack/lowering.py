@@ -25,7 +25,7 @@ class LoweredShard(Stored):
     pieces: dict[str, LoweredPiece]
 
 
-def lower_shard(out: Path, spec: ModelSpec, shard: Path, prefill_ar_len: int) -> None:
+def lower_shard(out: Path, spec: ModelSpec, shard: Path) -> None:
     parts, stamper, lowered = XnnpackParts(spec, shard), Stamper(), {}
     pieces = pieces_of(spec, Shard.read(shard / SHARD_FILE).layers)
     (out / DATA_FOLDER).mkdir()
@@ -33,7 +33,7 @@ def lower_shard(out: Path, spec: ModelSpec, shard: Path, prefill_ar_len: int) ->
         module = piece.module(parts)
         delegate = stamper.stamp(module)
         if delegate is None:
-            delegate = compile_piece(piece.name, module, *piece.example_inputs(spec, prefill_ar_len))
+            delegate = compile_piece(piece.name, module, piece.example_inputs(spec))
             stamper.remember(module, delegate)
         (out / f"{piece.name}.xnn").write_bytes(delegate.program)
         for key, content in delegate.named_data.items():

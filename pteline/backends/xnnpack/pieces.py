@@ -13,6 +13,10 @@ from torch import Tensor, nn
 from pteline.model.decoder import AfterAttention, BeforeAttention, Head, Parts
 from pteline.model.spec import ModelSpec
 
+# A delegate resizes itself to its inputs at every call, so tracing with a fixed count gives the same bytes as tracing
+# with a symbolic one, in under half the time, and any prefill length can use them.
+_TRACED_TOKENS = 128
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -35,30 +39,26 @@ class Piece:
     def input_shapes(self, spec: ModelSpec) -> list[tuple[int, ...]]:
         """Shapes for one token. Axis 1 counts tokens, and is dynamic in every piece but the head."""
         residual, attended, rope = _residual(spec), _heads(spec, spec.num_attention_heads), _heads(spec, 1)
+        if self.kind == "head":
+            return [(1, spec.hidden_size)]
         return {
             "first": [residual, rope, rope],
             "middle": [residual, attended, rope, rope],
             "last": [residual, attended],
-            "head": [(1, spec.hidden_size)],
         }[self.kind]
 
     def output_shapes(self, spec: ModelSpec) -> list[tuple[int, ...]]:
         keys = _heads(spec, spec.num_key_value_heads)
         qkv = [_heads(spec, spec.num_attention_heads), keys, keys]
-        return {
-            "first": qkv,
-            "middle": [_residual(spec), *qkv],
-            "last": [_residual(spec)],
-            "head": [(1, spec.vocab_size)],
-        }[self.kind]
-
-    def example_inputs(self, spec: ModelSpec, chunk: int) -> tuple[tuple[Tensor, ...], tuple[object, ...] | None]:
-        """Inputs to trace with, and their dynamic shapes."""
         if self.kind == "head":
-            return tuple(torch.zeros(shape) for shape in self.input_shapes(spec)), None
-        tokens = token_dimension(chunk)
-        inputs = tuple(torch.zeros(1, tokens.max, *shape[2:]) for shape in self.input_shapes(spec))
-        return inputs, tuple({1: tokens} for _ in inputs)
+            return [(1, spec.vocab_size)]
+        return {"first": qkv, "middle": [_residual(spec), *qkv], "last": [_residual(spec)]}[self.kind]
+
+    def example_inputs(self, spec: ModelSpec) -> tuple[Tensor, ...]:
+        shapes = self.input_shapes(spec)
+        if self.kind != "head":
+            shapes = [(1, _TRACED_TOKENS, *shape[2:]) for shape in shapes]
+        return tuple(map(torch.zeros, shapes))
 
 
 def pieces_of(spec: ModelSpec, layers: range) -> list[Piece]:
@@ -66,11 +66,6 @@ def pieces_of(spec: ModelSpec, layers: range) -> list[Piece]:
     pieces = [Piece("first", 0)] if layers.start == 0 else []
     pieces += [Piece("middle", layer) for layer in layers if layer < final]
     return [*pieces, Piece("last", final), Piece("head", final)] if final in layers else pieces
-
-
-def token_dimension(chunk: int) -> torch.export.Dim:
-    # Tracing treats a size of 1 as a constant.
-    return torch.export.Dim("tokens", min=1, max=max(chunk, 2))
 
 
 class _BetweenAttentions(nn.Module):

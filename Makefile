@@ -1,0 +1,29 @@
+PYTHON ?= python3
+CONFIG := configs/smollm2-135m.yaml
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: setup demo test test-real lint
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	.venv/bin/pteline run $(CONFIG) --target cpu
+	.venv/bin/pteline generate "$${PTELINE_WORKSPACE:-.pteline}/releases/smollm2-135m/cpu" \
+		--prompt "Explain in two sentences why the sky is blue." --max-new-tokens 80
+
+test: setup
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-real: setup
+	.venv/bin/pytest -m real
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo

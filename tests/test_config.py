@@ -1,0 +1,138 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from project import CONFIG
+from pteline.config import load_config
+from pteline.errors import InputError
+
+
+def write(tmp_path, text):
+    (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return tmp_path / "c.yaml"
+
+
+def test_every_mistake_is_reported_at_once_with_the_nearest_key(tmp_path):
+    text = CONFIG.replace("name: tiny\n", "").replace("max_kl", "max_kl_div").replace("max_seq_len", "max_seq_length")
+    with pytest.raises(InputError) as raised:
+        load_config(write(tmp_path, text.replace("8da4w", "8da4").replace("1024", "lots")))
+    lines = str(raised.value).splitlines()
+    assert "5 problems" in lines[0]
+    assert {line.strip() for line in lines} >= {
+        "name: this key is required.",
+        "validation.max_kl_div: unknown key. Did you mean 'max_kl'?",
+        "targets.cpu.max_seq_length: unknown key. Did you mean 'max_seq_len'?",
+        "targets.cpu.quantization: '8da4' is neither a built-in recipe nor a file. Did you mean '8da4w'?",
+    }
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("name=../elsewhere", "names a folder"),
+        ("targets={}", "at least one"),
+        ("targets={../up: {backend: xnnpack}}", "names a folder"),
+        ("targets.cpu=", "backend: this key is required"),
+        ("targets.cpu.backend=xnpack", "Did you mean 'xnnpack'"),
+        ("targets.cpu.quantization=", "neither a built-in recipe nor a file"),
+        ("targets.cpu.prefill_ar_len=65", r"prefill_ar_len \(65\) is above max_seq_len \(64\)"),
+        ("targets.cpu.max_seq_len=0", "max_seq_len: should be greater"),
+        ("targets.cpu.num_sharding=many", "number of shards or 'auto'"),
+        ("validation.max_kl=.nan", "max_kl: should be a finite number"),
+        ("calibration.data=[absent.txt]", "absent.txt does not exist"),
+        ("model=a/b", "model: expected indented lines"),
+        ("model.adapter=./lora", "adapters are not supported"),
+        ("publish.remote=s3://bucket/models", "only a folder"),
+        ("format_version=2", "format_version: should be 1"),
+        ("max_seq_len", "write KEY=VALUE"),
+    ],
+)
+def test_a_bad_value_is_named(override, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        load_config(write(tmp_path, CONFIG), [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("name: a\nname: b\n", 'line 2.*duplicate key "name"'),
+        ("model:\n\tsource: a\n", "line 2.*tab"),
+        ("name: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
+        (b"name: caf\xe9\n", "line 1.*UTF-8"),
+    ],
+)
+def test_a_file_that_is_not_a_config_is_named(text, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        load_config(write(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CONFIG.replace("\n", "\r\n").encode("utf-8-sig"),
+        CONFIG.encode("utf-16"),
+        CONFIG.replace("64", '"64"').replace("8da4w", "8DA4W").replace("xnnpack", "XNNPACK"),
+        CONFIG.replace("0.5", "5e-1").replace("calibration:", "publish:\ncalibration:\n  data:"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(saved, tmp_path):
+    assert load_config(write(tmp_path, saved)) == load_config(write(tmp_path, CONFIG))
+
+
+def test_paths_start_at_the_configs_folder(tmp_path):
+    (tmp_path / "my notes.txt").write_text("text")
+    config = load_config(write(tmp_path, CONFIG), ["calibration.data=my notes.txt", "publish.remote=~/out"])
+    assert config.model.source == str(tmp_path / "checkpoint")
+    assert config.calibration.data == [tmp_path / "my notes.txt"]
+    assert config.publish.remote == Path.home() / "out"
+
+
+def test_an_override_changes_one_of_two_targets_that_share_an_anchor(tmp_path):
+    text = CONFIG.replace("  cpu:", "  cpu: &same") + "  v1.2: *same\n"
+    targets = load_config(write(tmp_path, text), ["targets.v1.2.max_seq_len=32"]).targets
+    assert {name: target.max_seq_len for name, target in targets.items()} == {"cpu": 64, "v1.2": 32}
+
+
+def test_defaults_follow_the_model_and_gates_follow_the_nearest_setting(project):
+    target = project.request("targets.cpu={backend: xnnpack, max_kl: 0.7}", "validation={max_kl: 0.2}").targets[0]
+    assert (target.options.max_seq_len, target.options.prefill_ar_len, len(target.shards)) == (512, 128, 1)
+    assert (target.gates.max_kl, target.gates.max_ppl_ratio) == (0.7, 1.35)
+    assert project.request("targets.cpu.prefill_ar_len=").targets[0].options.prefill_ar_len == 32
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("targets.cpu.max_seq_len=513", "trained for 512 positions"),
+        ("targets.cpu.num_sharding=3", "has 2 layers"),
+        ("publish.remote=pteline.yaml/sub", "not a folder that you can write to"),
+        ("model.revision=main", "applies to hub models"),
+    ],
+)
+def test_a_setting_that_does_not_fit_is_refused_before_any_work(override, message, project):
+    with pytest.raises(InputError, match=message):
+        project.request(override)
+
+
+@pytest.mark.parametrize("command", [["run"], ["plan"], ["stage", "lower"]])
+def test_a_bad_config_exits_2_before_torch_or_prefect_is_imported(command, project):
+    arguments = ("-X", "importtime", "-m", "pteline", *command, "pteline.yaml", "--set", "nme=x", "--json")
+    finished = project.call(*arguments, program=sys.executable, expect=2)
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert "pteline.config" in imported
+    assert not imported & {"torch", "prefect", "transformers", "executorch"}
+    assert "Did you mean 'name'?" in json.loads(finished.stdout)["error"]["message"]
+    assert not project.workspace.exists()
+
+
+def test_a_bad_command_line_is_one_json_document_too(project):
+    assert "--nope" in project.json("run", "pteline.yaml", "--nope", expect=2)["error"]["message"]
+    assert "'cpu'" in project.json("run", "pteline.yaml", "--target", "cpuu", expect=2)["error"]["message"]
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/smol*.yaml")), ids=lambda p: p.stem)
+def test_a_shipped_config_loads(path):
+    assert load_config(path).name == path.stem

@@ -1,0 +1,107 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from pteline.evaluation.gates import judge
+from pteline.evaluation.ladder import long_prompt
+from pteline.evaluation.measurements import Measurements
+from pteline.evaluation.metrics import Scorer, Window
+from pteline.evaluation.report import render_report
+from pteline.quant.recipe import Gates
+
+GATES = Gates(max_kl=0.2, max_ppl_ratio=1.2)
+
+
+def measurements(**changes):
+    """Good figures, with changes such as host__kl=0.3."""
+
+    def score(kl, error):
+        plain = {"tokens": 9, "kl_standard_error": 0, "perplexity": 11, "reference_perplexity": 10, "top1": 0.9}
+        return plain | {"kl": kl, "ppl_ratio": 1.1, "max_logit_error": error, "max_logit": 20}
+
+    forward = {"inputs": [], "outputs": [], "delegate_calls": {}, "kernel_calls": {}, "planned_bytes": 0}
+    content = {
+        "float_graph": score(0, 1e-5),
+        "simulation": score(0.1, 2),
+        "host": score(0.1, 2),
+        "on_windows": {"score": score(0.02, 1), "rounding_kl": 0.01},
+        "after_long_prompt": {"score": score(0.02, 1), "rounding_kl": 0.001},
+        "long_prompt_tokens": 35,
+        "prefill_calls": 3,
+        "program": {"size_bytes": 1, "methods": {"forward": forward}, "metadata": {}},
+        "stock_runner_problem": None,
+        "answers": [],
+    }
+    for key, value in changes.items():
+        *path, last = key.split("__")
+        section = content
+        for part in path:
+            section = section[part]
+        section[last] = value
+    return Measurements.model_validate_json(Measurements.model_validate(content).to_json())
+
+
+def test_good_figures_pass_and_the_device_is_not_run():
+    verdict = judge(measurements(), GATES)
+    assert verdict.passed
+    assert [rung.status for rung in verdict.rungs] == ["reference", "passed", "passed", "passed", "not run"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause", "words"),
+    [
+        ({"float_graph__max_logit_error": 0.002, "simulation__kl": 9}, "checkpoint", "our float graph"),
+        ({"simulation__kl": 0.3, "host__kl": 0.3}, "quantize", "the quantized simulation: KL"),
+        ({"simulation__kl": math.nan}, "quantize", "is nan"),
+        ({"simulation__ppl_ratio": math.inf}, "quantize", "max_ppl_ratio"),
+        ({"host__kl": 0.21}, "quantize", "the .pte on the host: KL to the float model"),
+        ({"host__kl": 3, "on_windows__score__kl": 3}, "lower", "KL to the simulation"),
+        ({"on_windows__rounding_kl": None}, "lower", "largest logit difference from the simulation"),
+        ({"after_long_prompt__score__kl": 0.05}, "lower", "35 tokens in 3 prefill calls"),
+        ({"program__methods__forward__kernel_calls": {"aten::mm": 1}}, "lower", "aten::mm runs outside"),
+        ({"stock_runner_problem": "it failed"}, "lower", "stock runner, it failed"),
+    ],
+)
+def test_the_first_rung_to_fail_names_the_cause(changes, cause, words):
+    verdict = judge(measurements(**changes), GATES)
+    assert (verdict.passed, verdict.cause) == (False, cause)
+    assert words in verdict.message
+
+
+def test_scores_agree_with_torchs_own_losses():
+    reference, logits = torch.randn(2, 30, 50, generator=torch.Generator().manual_seed(0))
+    logits, targets, scorer = reference + logits / 2, list(range(30)), Scorer()
+    scorer.add(reference[:7], logits[:7], targets[:7])
+    scorer.add(reference[7:], logits[7:], targets[7:])
+    score = scorer.score()
+    kl = functional.kl_div(logits.log_softmax(-1), reference.softmax(-1), reduction="batchmean")
+    assert score.kl == pytest.approx(kl.item(), rel=1e-4)
+    assert score.perplexity == pytest.approx(functional.cross_entropy(logits, torch.tensor(targets)).exp(), rel=1e-4)
+    assert score.ppl_ratio == pytest.approx(score.perplexity / score.reference_perplexity)
+    assert score.top1 == pytest.approx((logits.argmax(-1) == reference.argmax(-1)).float().mean().item())
+
+
+def test_a_window_of_512_scores_positions_256_to_510():
+    window = Window.second_half(list(range(512)))
+    assert window.tokens[window.scored] == list(range(256, 511))
+    assert window.targets == list(range(257, 512))
+
+
+@given(st.integers(8, 300), st.data())
+def test_the_long_prompt_fits_the_context_and_crosses_a_chunk_whenever_it_can(context, data):
+    chunk = data.draw(st.integers(1, context))
+    window = long_prompt([[1, 2, 3]], chunk, context)
+    assert len(window.tokens) - 1 <= context
+    assert window.targets
+    assert window.first + 1 > chunk or chunk == context
+
+
+def test_model_output_stays_text_in_the_report():
+    verdict = judge(measurements(answers=[{"prompt": "p", "text": "<script>alert(1)</script>"}]), GATES)
+    page = render_report("<b>title", verdict, [], {"fact": "{{ 1 + 1 }}"})
+    assert "<script" not in page and "<b>" not in page
+    assert "&lt;script&gt;alert(1)" in page and "{{ 1 + 1 }}" in page

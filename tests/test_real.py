@@ -1,0 +1,71 @@
+"""The real model, and real installs. Run with `make test-real`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from project import Project
+from pteline.checkpoint.reader import read_checkpoint
+from pteline.checkpoint.source import fetch
+from pteline.quant.samples import text_source
+from pteline.runtime.session import open_session
+from tiny import transformers_logits
+
+pytestmark = pytest.mark.real
+
+ROOT = Path(__file__).parents[1]
+SHIPPED = ROOT / "configs" / "smollm2-135m.yaml"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("real"))
+
+    def run(quantization):
+        arguments = ("run", SHIPPED, "--target", "cpu", "--set", f"targets.cpu.quantization={quantization}")
+        return Path(project.json(*arguments)["targets"]["cpu"]["bundle"])
+
+    return run
+
+
+@pytest.mark.parametrize("quantization", ["8da4w", "8da8w"])
+def test_the_stock_runner_answers_sensibly(quantization, export):
+    bundle = export(quantization)
+    open_session(bundle / "model.pte")  # registers the kernels
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    pieces, config = [], GenerationConfig(max_new_tokens=16, temperature=0.0, echo=False)
+    TextLLMRunner(str(bundle / "model.pte"), str(bundle / "tokenizer.json")).generate(prompt, config, pieces.append)
+    assert "Paris" in "".join(pieces)
+
+
+def test_the_float_file_matches_transformers_to_the_end_of_the_context(export):
+    folder, session = fetch(MODEL), open_session(export("none") / "model.pte")
+    text = " ".join(sample for sample in text_source([], "calibration").samples() if isinstance(sample, str))
+    tokens = read_checkpoint(folder).tokenizer().encode(text)[:1024]
+    expected = transformers_logits(folder, tokens)
+    for stop in [1, 2, 300, 301, 1000, *range(1001, 1025)]:
+        assert (session.feed(tokens[session.position : stop]) - expected[stop - 1]).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_a_plain_install_resolves_without_backtracking_and_runs_elsewhere(kind, project, tmp_path):
+    def call(*command):
+        return subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path).stdout
+
+    source = f"git+{ROOT.as_uri()}"
+    if kind == "wheel":
+        call("git", "clone", ROOT, "clone")
+        call(sys.executable, "-m", "build", "--outdir", "dist", "clone")
+        (source,) = tmp_path.glob("dist/*.whl")
+    call(sys.executable, "-m", "venv", "venv")
+    assert "looking at multiple versions" not in call(tmp_path / "venv/bin/pip", "install", source)
+    (installed,) = tmp_path.glob("venv/lib/*/site-packages")
+    assert not {"flows", "tasks", "configs"} & {path.name for path in installed.iterdir()}
+    finished = project.call("run", "pteline.yaml", "--json", program=tmp_path / "venv/bin/pteline")
+    assert json.loads(finished.stdout)["targets"]["cpu"]["status"] == "published"

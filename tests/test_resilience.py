@@ -1,0 +1,118 @@
+"""Kills, crashes, rivals and full disks."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from project import STAGES, finish, reused, wait_until
+from pteline.store.workspace import Workspace
+
+FLOAT = ("--set", "targets.cpu.quantization=none")
+
+
+def start_and_reach(project, log, *arguments):
+    """Start a run, and return once the step with this log has begun."""
+    before = set(project.workspace.glob(f"logs/*/{log}.log"))
+    process = project.start("run", "pteline.yaml", "--json", *arguments)
+    wait_until(lambda: set(project.workspace.glob(f"logs/*/{log}.log")) - before or process.poll() is not None)
+    assert process.poll() is None, process.communicate()
+    return process
+
+
+def worker_of_step(project):
+    def find():
+        workers = (p for p in project.processes() if "scratch" in p.info["environ"].get("TMPDIR", ""))
+        return next((p for p in workers if "pteline.process.worker" in p.cmdline()), None)
+
+    return wait_until(find)
+
+
+def assert_clean(project):
+    wait_until(lambda: not project.processes(), seconds=60)
+    store = Workspace(project.workspace).artifacts
+    assert all(store.find(key) for key in store.keys())  # noqa: SIM118
+    assert not list(project.workspace.glob("scratch/*")) + list(project.workspace.rglob(".partial-*"))
+
+
+def test_a_run_killed_in_any_stage_leaves_nothing_and_resumes(project):
+    steps = ["prefect-server", "calibrate-*", "quantize-cpu", "shard-cpu-*", "lower-cpu-part-2", "lower-cpu-assembly"]
+    for log in [*steps, "validate-cpu-ladder", "publish-cpu"]:
+        with start_and_reach(project, log, *FLOAT, "--jobs", "1") as process:
+            process.kill()
+        assert_clean(project)
+    target = project.run(*FLOAT)
+    assert target["status"] == "published"
+    assert reused(target)[:5] == STAGES[:5]
+    assert target["metrics"]["kl"] < 1e-6
+    # The last kill in lower came after both shards had finished.
+    runs = sorted(project.workspace.glob("logs/*"))
+    assert [len(list(run.glob("lower-cpu-part-*"))) for run in runs[-3:]] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("death", "kind"), [(signal.SIGSEGV, "crash"), (signal.SIGKILL, "out_of_memory")])
+def test_a_worker_that_dies_is_a_named_error(death, kind, published):
+    process = start_and_reach(published, "lower-cpu-assembly", "--set", "targets.cpu.max_seq_len=96")
+    worker_of_step(published).send_signal(death)
+    target = json.loads(finish(process, expect=1).stdout)["targets"]["cpu"]
+    assert (target["status"], target["cause"], target["error"]["kind"]) == ("failed", "lower", kind)
+    assert list(target["stages"]) == STAGES
+    assert_clean(published)
+
+
+def test_an_interrupt_stops_everything(published):
+    process = start_and_reach(published, "lower-cpu-assembly", "--set", "targets.cpu.max_seq_len=96")
+    worker = worker_of_step(published)
+    worker.suspend()  # so that the run can end only by killing it
+    process.send_signal(signal.SIGINT)
+    assert "Interrupted" in finish(process, expect=1).stderr
+    assert_clean(published)
+    assert not psutil.pid_exists(worker.pid)
+
+
+def test_a_step_that_passes_its_deadline_is_a_named_error(project):
+    error = project.stage("calibrate", "--set", "step_timeout_minutes=0.001", expect=1)["error"]
+    assert error["kind"] == "deadline"
+    assert_clean(project)
+
+
+def test_two_runs_at_once_both_succeed_and_share_the_work(published):
+    shutil.rmtree(published.workspace / "prefect")  # both will want to create the database
+    arguments = ("run", "pteline.yaml", "--json", "--set", "targets.cpu.prefill_ar_len=8")
+    processes = [published.start(*arguments), published.start(*arguments)]
+    targets = [json.loads(finish(process).stdout)["targets"]["cpu"] for process in processes]
+    assert [target["version"] for target in targets] == [2, 2]
+    assert sorted(target["stages"]["lower"]["cached"] for target in targets) == [False, True]
+    assert_clean(published)
+
+
+@pytest.fixture
+def small_disk(published, tmp_path):
+    """Moves the workspace to a file system of 64 MB."""
+    saved = published.workspace.rename(tmp_path / "saved")
+    published.workspace.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", published.workspace]
+    if os.geteuid() != 0 or subprocess.run(mount, capture_output=True, check=False).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    shutil.copytree(saved, published.workspace, dirs_exist_ok=True)
+    yield published
+    subprocess.run(["umount", "--lazy", published.workspace], check=True)
+
+
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(small_disk):
+    project, longer = small_disk, ("--set", "targets.cpu.max_seq_len=96")
+    kept = Workspace(project.workspace).artifacts.keys()
+    process = start_and_reach(project, "lower-cpu-assembly", *longer)
+    filler = project.workspace / "filler"
+    with pytest.raises(OSError, match="No space"):
+        filler.write_bytes(bytes(70_000_000))
+    assert json.loads(finish(process, expect=1).stdout)["targets"]["cpu"]["error"]["kind"] == "disk_full"
+    assert "disk is too full" in project.call("run", "pteline.yaml", *longer, expect=1).stderr
+    assert_clean(project)
+    assert Workspace(project.workspace).artifacts.keys() == kept
+    filler.unlink()
+    assert reused(project.run()) == STAGES

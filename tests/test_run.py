@@ -1,0 +1,133 @@
+"""`pteline run`, as a user runs it: real Prefect, real compiler, real runtime."""
+
+import hashlib
+import json
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from project import STAGES, reused
+from pteline.store.artifacts import ArtifactStore
+from tiny import edit_tensors
+
+
+def reseal(project, artifact):
+    """Store an edited artifact as if its stage had made it so."""
+    staged = shutil.copytree(artifact.folder, project.folder / "staged" / "files").parent
+    ArtifactStore(project.workspace / "artifacts").commit(artifact.key, staged)
+
+
+def test_a_cold_run_prints_one_json_document_and_nothing_else(first_run):
+    printed = json.loads((first_run.folder / "printed.json").read_text())
+    target = json.loads(printed["stdout"])["targets"]["cpu"]
+    assert printed["stderr"] == ""
+    assert (target["status"], list(target["stages"]), reused(target)) == ("published", STAGES, [])
+    assert all(stage["seconds"] > 0 and stage["peak_rss_bytes"] > 1e7 for stage in target["stages"].values())
+    assert Path(target["bundle"]).parent == first_run.releases
+    assert not first_run.processes()
+
+
+def test_the_bundle_holds_what_its_manifest_says(first_run):
+    (bundle,) = first_run.releases.glob("0001-*")
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    names = ["chat_template.jinja", "model.pte", "report.html", "tokenizer.json"]
+    assert manifest["files"] == {name: hashlib.sha256((bundle / name).read_bytes()).hexdigest() for name in names}
+    assert manifest["format_version"] == 1
+    assert manifest["config"]["targets"]["cpu"]["max_kl"] == 0.5
+    assert manifest["versions"]["executorch"].startswith(manifest["runner"]["release"])
+    rungs = {rung["name"]: rung for rung in manifest["measurements"]["rungs"]}
+    assert rungs["device"]["status"] == "not run"
+    assert 0.01 < rungs["host"]["score"]["kl"] < 0.5
+    assert "35 tokens in 3 prefill calls" in (bundle / "report.html").read_text()
+
+
+def test_prefect_recorded_every_step_in_the_workspace(published):
+    with closing(sqlite3.connect(published.workspace / "prefect" / "server" / "prefect.db")) as database:
+        tasks = dict(database.execute("select name, state_name from task_run"))
+        assert list(database.execute("select state_name from flow_run")) == [("Completed",)]
+    assert {name.split()[0] for name in tasks} == set(STAGES)
+    assert (tasks["lower cpu part-2"], len(tasks), set(tasks.values())) == ("Completed", 11, {"Completed"})
+
+
+def test_a_run_after_moving_and_touching_the_checkpoint_reuses_every_stage(published):
+    moved = (published.folder / "checkpoint").rename(published.folder / "moved here")
+    for path in moved.iterdir():
+        os.utime(path)
+    assert reused(published.run("--set", "model.source=moved here")) == STAGES
+    assert len(list(published.releases.glob("0*"))) == 1
+
+
+def test_one_changed_weight_reruns_all(published):
+    weights = published.folder / "checkpoint" / "model.safetensors"
+    edit_tensors(weights, lambda tensors: tensors["model.norm.weight"][0].add_(1e-3))
+    assert published.plan()["stages"]["calibrate"] == {"cached": False, "reasons": ["checkpoint changed"]}
+    target = published.run()
+    assert (reused(target), target["version"]) == ([], 2)
+
+
+def test_another_context_reuses_the_stages_before_lower_and_gc_frees_the_old(published):
+    longer = ("--set", "targets.cpu.max_seq_len=96")
+    assert published.plan(*longer)["stages"]["lower"]["reasons"] == ["max_seq_len changed"]
+    target = published.run(*longer)
+    assert (reused(target), target["version"]) == (["calibrate", "quantize", "shard"], 2)
+    assert published.json("gc", "--dry-run")["removed_artifacts"] == 4
+    assert published.json("gc")["removed_artifacts"] == 4
+    assert reused(published.plan(*longer)) == STAGES
+    assert published.json("gc", "--all")["kept_artifacts"] == 0
+    assert len(list(published.releases.glob("*/model.pte"))) == 2
+
+
+def test_what_was_deleted_or_corrupted_is_rebuilt_and_nothing_else(published):
+    quantized, model = published.artifact("quantize cpu"), published.artifact("lower cpu assembly")
+    original = (model.folder / "model.pte").read_bytes()
+    shutil.rmtree(quantized.folder.parent)
+    (model.folder / "model.pte").write_bytes(original[:-1] + bytes([original[-1] ^ 1]))
+    (released,) = published.releases.glob("*/model.pte")
+    released.unlink()
+    assert published.plan()["stages"]["quantize"]["reasons"] == ["its artifact is missing or damaged"]
+    target = published.run()
+    assert (reused(target), target["version"]) == (["calibrate", "shard", "validate"], 1)
+    assert released.read_bytes() == original
+
+
+def test_damage_to_prefects_own_files_costs_only_its_history(published):
+    for path in (published.workspace / "prefect").rglob("*"):
+        if path.is_file():
+            path.write_bytes(b"damaged" * 100)
+    assert reused(published.run()) == STAGES
+
+
+def test_a_damaged_scale_is_rejected_with_quantize_as_the_cause(published):
+    shutil.rmtree(published.workspace / "releases")
+    quantized = published.artifact("quantize cpu")
+    edit_tensors(
+        quantized.folder / "layers.0.safetensors", lambda t: t["layers.0.mlp.down_proj.scales"][5, 1].mul_(1000)
+    )
+    reseal(published, quantized)
+    target = published.run(expect=3)
+    assert (target["status"], target["cause"], target["bundle"]) == ("rejected", "quantize", None)
+    assert (target["stages"]["validate"]["status"], target["stages"]["publish"]["status"]) == ("failed", "not run")
+    assert "Rejected." in Path(target["report"]).read_text()
+    assert "Cause: quantize" in published.call("stage", "validate", "pteline.yaml", expect=3).stderr
+    published.call("stage", "publish", "pteline.yaml", expect=3)
+    assert not (published.workspace / "releases").exists()
+
+
+def test_scales_damaged_in_lowering_are_rejected_with_lower_as_the_cause(published):
+    lowered = published.artifact("lower cpu part-1")
+    for path in lowered.folder.glob("data/scale_*"):
+        path.write_bytes(path.read_bytes()[:2] * (path.stat().st_size // 2))
+    reseal(published, lowered)
+    assert published.stage("validate", expect=3)["cause"] == "lower"
+
+
+def test_a_rejected_target_does_not_hold_back_another_and_gates_measure_nothing_again(published):
+    strict = "{backend: xnnpack, max_seq_len: 64, prefill_ar_len: 16, num_sharding: 2, max_kl: 0.001}"
+    arguments = ("--set", f"targets.strict={strict}", "--set", "publish.remote=shared store")
+    targets = published.json("run", "pteline.yaml", *arguments, expect=3)["targets"]
+    assert {name: target["status"] for name, target in targets.items()} == {"cpu": "published", "strict": "rejected"}
+    assert [path.name for path in (published.folder / "shared store" / "tiny").iterdir()] == ["cpu"]
+    assert reused(targets["strict"]) == ["calibrate", "quantize", "shard", "lower"]
+    assert not list(published.workspace.glob("logs/*/validate-strict-ladder.log"))
