@@ -7,9 +7,11 @@ import contextlib
 import os
 import secrets
 import shutil
+import sqlite3
 import time
 from collections.abc import Iterator
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from pteline.errors import PtelineError
@@ -34,7 +36,7 @@ def run_export(execution: Execution) -> None:
         if not has_server:
             for name in [name for name in os.environ if name.startswith("PREFECT_")]:
                 del os.environ[name]  # they describe some other server, and its database
-        os.environ.update(_NO_ANALYTICS, PREFECT_LOCAL_STORAGE_PATH=str(workspace.prefect / "results"))
+        os.environ.update(_NO_ANALYTICS, PREFECT_LOCAL_STORAGE_PATH=str(workspace.prefect_results))
         if has_server:
             _check_reachable()
         else:
@@ -65,8 +67,9 @@ def _embedded_server(execution: Execution) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with workspace.lock("prefect"):  # two servers must not create the database at once
             started = home / "started"
-            if not started.exists():
-                shutil.rmtree(home, ignore_errors=True)  # SQLite cannot resume a first start that was cut off
+            # SQLite cannot resume a first start that was cut off. All that is lost here is the history of runs.
+            if not started.exists() or _is_damaged(home / "prefect.db"):
+                shutil.rmtree(workspace.prefect, ignore_errors=True)
             home.mkdir(parents=True, exist_ok=True)
             messages = stack.enter_context(start_child(call))
             try:
@@ -77,6 +80,16 @@ def _embedded_server(execution: Execution) -> Iterator[None]:
                 raise PtelineError(f"{error} If this persists, delete {home}, which holds only run history.") from None
             started.touch()
         yield
+
+
+def _is_damaged(database: Path) -> bool:
+    try:
+        with contextlib.closing(sqlite3.connect(database)) as connection:
+            return connection.execute("pragma quick_check").fetchone() != ("ok",)
+    except sqlite3.OperationalError:
+        return False  # busy, or out of space
+    except sqlite3.DatabaseError:
+        return True
 
 
 def _check_reachable() -> None:

@@ -1,5 +1,6 @@
 """The six tasks. The content store decides reuse; Prefect's cache follows it."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +86,18 @@ def publish(piece: Piece) -> str:
 _TASKS: dict[str, Task[[Piece], str]] = {t.name: t for t in (calibrate, quantize, shard, lower, validate, publish)}
 
 
+def _has_readable_record(piece: Piece) -> bool:
+    """Prefect fails a task whose cache record is damaged, as one is if the disk filled while it was written."""
+    key = piece.step.key(piece.execution.artifacts)
+    try:
+        json.loads((piece.execution.request.workspace.prefect_results / key).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
 def submit(piece: Piece, after: list[PrefectFuture[str]]) -> PrefectFuture[str]:
     # A hit never runs the body, so the artifact is verified before, and a damaged one forces a refresh.
-    configured = _TASKS[piece.step.stage].with_options(task_run_name=piece.step.label, refresh_cache=not piece.stored)
+    refresh = not (piece.stored and _has_readable_record(piece))
+    configured = _TASKS[piece.step.stage].with_options(task_run_name=piece.step.label, refresh_cache=refresh)
     return configured.submit(piece, wait_for=after, return_state=False)

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 
 import pytest
 from filelock import FileLock
@@ -9,6 +10,8 @@ from hypothesis import settings
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "PTELINE_"))]:
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DVC_NO_ANALYTICS="1", DO_NOT_TRACK="1")
+# A shell starts background jobs with SIGINT ignored, and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 

@@ -80,7 +80,8 @@ def test_scores_agree_with_torchs_own_losses():
     score = scorer.score()
     kl = functional.kl_div(logits.log_softmax(-1), reference.softmax(-1), reduction="batchmean")
     assert score.kl == pytest.approx(kl.item(), rel=1e-4)
-    assert score.perplexity == pytest.approx(functional.cross_entropy(logits, torch.tensor(targets)).exp(), rel=1e-4)
+    loss = functional.cross_entropy(logits, torch.tensor(targets))
+    assert score.perplexity == pytest.approx(loss.exp().item(), rel=1e-4)
     assert score.ppl_ratio == pytest.approx(score.perplexity / score.reference_perplexity)
     assert score.top1 == pytest.approx((logits.argmax(-1) == reference.argmax(-1)).float().mean().item())
 

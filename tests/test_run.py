@@ -8,6 +8,8 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from project import STAGES, reused
 from pteline.store.artifacts import ArtifactStore
 from tiny import edit_tensors
@@ -57,6 +59,8 @@ def test_a_run_after_moving_and_touching_the_checkpoint_reuses_every_stage(publi
         os.utime(path)
     assert reused(published.run("--set", "model.source=moved here")) == STAGES
     assert len(list(published.releases.glob("0*"))) == 1
+    with closing(sqlite3.connect(published.workspace / "prefect" / "server" / "prefect.db")) as database:
+        assert list(database.execute("select count(*) from task_run where state_name = 'Cached'")) == [(11,)]
 
 
 def test_one_changed_weight_reruns_all(published):
@@ -92,8 +96,9 @@ def test_what_was_deleted_or_corrupted_is_rebuilt_and_nothing_else(published):
     assert released.read_bytes() == original
 
 
-def test_damage_to_prefects_own_files_costs_only_its_history(published):
-    for path in (published.workspace / "prefect").rglob("*"):
+@pytest.mark.parametrize("part", ["server", "results"])
+def test_damage_to_prefects_own_files_costs_only_its_history(part, published):
+    for path in (published.workspace / "prefect" / part).rglob("*"):
         if path.is_file():
             path.write_bytes(b"damaged" * 100)
     assert reused(published.run()) == STAGES

@@ -222,7 +222,10 @@ def invoke(arguments: list[str]) -> int:
     terminal = Terminal(as_json=False)
     shared = Shared(terminal, Path(os.environ.get("PTELINE_WORKSPACE") or ".pteline"))
     try:
-        return app(arguments or ["--help"], prog_name="pteline", obj=shared, standalone_mode=False) or 0
+        code = app(arguments or ["--help"], prog_name="pteline", obj=shared, standalone_mode=False) or 0
+        if code == 128 + signal.SIGINT:  # typer's way to report it
+            raise KeyboardInterrupt
+        return code
     except typer.TyperException as error:
         terminal.as_json = "--json" in arguments
         reason = error.format_message() if hasattr(error, "format_message") else str(error)

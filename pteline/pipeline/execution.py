@@ -11,7 +11,6 @@ from pathlib import Path
 from filelock import Timeout
 
 from pteline.errors import GateError, PtelineError, as_named_error, disk_full
-from pteline.files import write_atomically
 from pteline.model.spec import parameter_count
 from pteline.pipeline.cores import Slots
 from pteline.pipeline.graph import steps_of
@@ -82,9 +81,7 @@ class Execution:
 
     def succeed(self, step: Step, outcome: Outcome) -> None:
         reference = Reference(key=outcome.artifact.key, ingredients=step.ingredients(self.artifacts))
-        name, workspace = reference_name(self.request, step), self.request.workspace
-        if workspace.reference(name) != reference:
-            write_atomically(workspace.references / f"{name}.json", reference.to_json())
+        self.request.workspace.set_reference(reference_name(self.request, step), reference)
         self.outcomes[step] = outcome
         if reason := step.rejection(outcome.artifact):
             self.failures[step] = GateError(reason)
@@ -134,8 +131,7 @@ class Execution:
 
     def _build_in_child(self, step: Step, key: str) -> Outcome:
         workspace = self.request.workspace
-        scratch = workspace.scratch / uuid.uuid4().hex
-        scratch.mkdir(parents=True)
+        scratch = workspace.scratch / uuid.uuid4().hex  # the child makes it, and its guard removes it
         call = Call(
             label=step.label,
             function="pteline.pipeline.build:build",

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from pteline.errors import InputError
-from pteline.files import move_into_place, write_atomically
+from pteline.files import PARTIAL_PREFIX, move_into_place, write_atomically
 from pteline.records import Stored
 from pteline.store.bundle import Bundle, open_bundle
 
@@ -58,6 +58,8 @@ class ReleaseStore:
                     path.chmod(_READ_ONLY)
                 move_into_place(staged, self.path_of(release))
             if self.latest() != release:
+                for stale in self._latest.parent.glob(f"{PARTIAL_PREFIX}*"):
+                    stale.unlink()
                 write_atomically(self._latest, release.to_json())
         return release
 

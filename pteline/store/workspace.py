@@ -31,6 +31,7 @@ class Workspace:
         self.scratch = self.root / "scratch"
         self.logs = self.root / "logs"
         self.prefect = self.root / "prefect"
+        self.prefect_results = self.prefect / "results"
         self.locks = self.root / "locks"
 
     @property
@@ -53,6 +54,13 @@ class Workspace:
             return Reference.read(self.references / f"{name}.json")
         except (OSError, ValueError):
             return None
+
+    def set_reference(self, name: str, reference: Reference) -> None:
+        """Written in place: a torn reference reads as none, where a temporary file could outlive a kill."""
+        if self.reference(name) != reference:
+            path = self.references / f"{name}.json"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            reference.write(path)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

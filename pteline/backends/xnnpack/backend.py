@@ -26,6 +26,8 @@ class Xnnpack:
         if rule.bits == 4 and part.shape[1] % 2:
             raise InputError(f"{part.name} has an odd width, and 4-bit values are stored in pairs. Use 8 bits for it.")
         if part.kind == "linear":
+            if rule.bits == 4 and rule.group_size is None:  # the compiler stores a 4-bit row as one group
+                rule = rule.model_copy(update={"group_size": part.shape[1]})
             _check_linear(part, rule, recipe)
         if rule.group_size is None:
             return WeightEncoding(bits=rule.bits)

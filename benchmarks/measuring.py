@@ -1,0 +1,87 @@
+"""Timing a command and everything that it starts, and printing results side by side."""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import resource
+import subprocess
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONFIG = Path(__file__).absolute().parents[1] / "configs" / "smollm2-135m.yaml"
+PTELINE = [sys.executable, "-m", "pteline"]
+_SAMPLE_SECONDS = 1.0
+
+
+def arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path, help="a new folder for the files and logs")
+    parser.add_argument("--text", type=Path, help="WikiText-2's test split; without it accuracy is not scored")
+    given = parser.parse_args()
+    if given.text and not given.text.is_file():
+        parser.error(f"{given.text} is not a file")
+    if given.folder.exists():
+        parser.error(f"{given.folder} exists, and the run must be cold; name a new folder")
+    given.folder = given.folder.absolute()
+    given.folder.mkdir(parents=True)
+    return given
+
+
+def cost_of(command: list, folder: Path, environment: dict[str, str] | None = None) -> dict[str, float]:
+    """Wall time, CPU time, and the peak of all its processes' memory together (PSS). Output goes to `folder/log`."""
+    folder.mkdir(exist_ok=True)
+    # ExecuTorch looks for flatc on PATH.
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path} | (environment or {})
+    cpu, started, peak = _cpu_of_children(), time.monotonic(), 0
+    with (folder / "log").open("wb") as log:
+        process = psutil.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)
+    while process.poll() is None:
+        peak = max(peak, _memory_of_tree(process))
+        time.sleep(_SAMPLE_SECONDS)
+    if process.returncode:
+        sys.exit(f"{command} failed; see {folder / 'log'}")
+    return {
+        "wall time (s)": round(time.monotonic() - started),
+        "CPU time (s)": round(_cpu_of_children() - cpu),
+        "peak memory (GB)": round(peak / 1e9, 2),
+    }
+
+
+def accuracy_of(model: Path, text: Path) -> dict[str, float]:
+    command = [*PTELINE, "eval", str(model), "--model", MODEL, "--text", str(text), "--json"]
+    score = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return {name: round(score[name], 4) for name in ("kl", "kl_standard_error", "perplexity", "top1")}
+
+
+def report(results: dict[str, dict], folder: Path) -> None:
+    """Print a table, and keep it in `folder/results.json`."""
+    versions = {name: metadata.version(name) for name in ("pteline", "executorch", "torch")}
+    machine = f"{platform.machine()}, {os.cpu_count()} cores"
+    content = {"machine": machine, "versions": versions, "results": results}
+    (folder / "results.json").write_text(json.dumps(content, indent=2))
+    print(f"{machine}; {versions}\n\n| | {' | '.join(results)} |\n|---|{'---|' * len(results)}")
+    for row in dict.fromkeys(name for figures in results.values() for name in figures):
+        print(f"| {row} | {' | '.join(str(figures.get(row, '')) for figures in results.values())} |", flush=True)
+
+
+def _cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _memory_of_tree(root: psutil.Process) -> int:
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.uss)
+    return total
