@@ -7,3 +7,11 @@ targets:
     quantization: 8da4w
     max_seq_len: 1024
     prefill_ar_len: 128
+  sm8650:
+    backend: qnn
+    soc: SM8650
+    quantization: 16a8w
+    model_mode: hybrid
+    max_seq_len: 1024
+    prefill_ar_len: 128
+    num_sharding: 3

@@ -20,6 +20,12 @@ class GateError(PtelineError):
     kind = "gate_failed"
 
 
+class UnavailableError(PtelineError):
+    """This machine lacks a backend's tools."""
+
+    kind = "unavailable"
+
+
 class DiskFullError(PtelineError):
     kind = "disk_full"
 
@@ -64,6 +70,6 @@ def disk_full(detail: str) -> DiskFullError:
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all."""
-    choices = list(choices)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+    spellings = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return f"Did you mean '{spellings[nearest[0]]}'?" if nearest else f"Choose from: {', '.join(spellings.values())}."

@@ -7,7 +7,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "PTELINE_"))]:
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "PTELINE_", "QNN_"))]:
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DVC_NO_ANALYTICS="1", DO_NOT_TRACK="1")
 # A shell starts background jobs with SIGINT ignored, and their children would inherit that.

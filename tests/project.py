@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import time
@@ -9,9 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
+from pydantic_core import to_jsonable_python
 
 from pteline.config import load_config
+from pteline.pipeline.build import build
 from pteline.pipeline.execution import Execution
+from pteline.pipeline.graph import steps_of
 from pteline.pipeline.request import prepare
 from pteline.store.workspace import Workspace
 
@@ -33,11 +39,24 @@ targets:
     prefill_ar_len: 16
     num_sharding: 2
 """
+NPU_CONFIG = (
+    CONFIG.partition("  cpu:")[0]
+    + """\
+  npu:
+    backend: qnn
+    soc: SM8650
+    quantization: 16a8w
+    max_seq_len: 96
+    prefill_ar_len: 16
+    num_sharding: 2
+"""
+)
 
 
 @dataclass
 class Project:
     folder: Path
+    target: str = "cpu"
 
     @property
     def workspace(self):
@@ -45,7 +64,7 @@ class Project:
 
     @property
     def releases(self):
-        return self.workspace / "releases" / "tiny" / "cpu"
+        return self.workspace / "releases" / "tiny" / self.target
 
     def start(self, *arguments, program="pteline", **environment):
         """Everything that this starts carries a mark, by which `processes` finds it."""
@@ -66,13 +85,13 @@ class Project:
         return json.loads(self.call(*arguments, "--json", **options).stdout)
 
     def run(self, *arguments, **options):
-        return self.json("run", "pteline.yaml", *arguments, **options)["targets"]["cpu"]
+        return self.json("run", "pteline.yaml", *arguments, **options)["targets"][self.target]
 
     def stage(self, name, *arguments, **options):
-        return self.json("stage", name, "pteline.yaml", *arguments, **options)["targets"]["cpu"]
+        return self.json("stage", name, "pteline.yaml", *arguments, **options)["targets"][self.target]
 
     def plan(self, *arguments):
-        return self.json("plan", "pteline.yaml", *arguments)["targets"]["cpu"]
+        return self.json("plan", "pteline.yaml", *arguments)["targets"][self.target]
 
     def request(self, *overrides):
         return prepare(load_config(self.folder / "pteline.yaml", overrides), Workspace(self.workspace))
@@ -86,6 +105,24 @@ class Project:
                 return execution.outcomes[step].artifact
         raise KeyError(label)
 
+    def reseal(self, artifact):
+        """Store an edited artifact as if its stage had made it so."""
+        staged = shutil.copytree(artifact.folder, self.folder / "staged" / "files").parent
+        Workspace(self.workspace).artifacts.commit(artifact.key, staged)
+
+    def build_here(self, last, *overrides):
+        """Run the steps up to the one labelled `last` in this process, which saves each child's imports."""
+        store, artifacts = Workspace(self.workspace).artifacts, {}
+        for step in steps_of(self.request(*overrides)):
+            key = step.key(artifacts)
+            if not store.find(key):
+                arguments = to_jsonable_python(step.arguments(artifacts))
+                build(step.function, arguments, store.root, key, self.folder / f"scratch-{key}")
+            artifacts[step] = store.find(key)
+            if step.label == last:
+                return {step.label: artifact.folder for step, artifact in artifacts.items()}
+        raise KeyError(last)
+
     def processes(self):
         everyone = psutil.process_iter(["environ"])
         return [p for p in everyone if (p.info["environ"] or {}).get("TEST_PROJECT") == str(self.folder)]
@@ -96,6 +133,12 @@ def finish(process, expect=0):
     assert process.returncode == expect, f"exit {process.returncode}\n{stdout}\n{stderr}"
     assert "Traceback" not in stderr
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def needs_npu():
+    """Skips only where Qualcomm has no compiler. Elsewhere a missing one is a failure."""
+    is_supported = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    return pytest.mark.skipif(not is_supported, reason="Qualcomm's compiler runs only on Linux x86-64")
 
 
 def reused(target):

@@ -92,7 +92,7 @@ def test_a_saved_truncation_setting_does_not_cut_text(checkpoint):
 
 def test_a_template_cannot_reach_python(checkpoint):
     (checkpoint / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
-    with pytest.raises(InputError, match="chat template failed.*unsafe"):
+    with pytest.raises(InputError, match=r"chat template failed.*unsafe"):
         read_checkpoint(checkpoint).tokenizer().render_chat([], ask_reply=True, now=datetime.now())
 
 

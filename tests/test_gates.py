@@ -6,14 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from pteline.evaluation.checks import agrees_in_kl, agrees_in_snr, no_problems
 from pteline.evaluation.gates import judge
 from pteline.evaluation.ladder import long_prompt
 from pteline.evaluation.measurements import Measurements
 from pteline.evaluation.metrics import Scorer, Window
 from pteline.evaluation.report import render_report
 from pteline.quant.recipe import Gates
+from tiny import snr_db
 
 GATES = Gates(max_kl=0.2, max_ppl_ratio=1.2)
+BROKEN = no_problems("any", ["it broke"], "fine")
 
 
 def measurements(**changes):
@@ -21,19 +24,14 @@ def measurements(**changes):
 
     def score(kl, error):
         plain = {"tokens": 9, "kl_standard_error": 0, "perplexity": 11, "reference_perplexity": 10, "top1": 0.9}
-        return plain | {"kl": kl, "ppl_ratio": 1.1, "max_logit_error": error, "max_logit": 20}
+        return plain | {"kl": kl, "ppl_ratio": 1.1, "max_logit_error": error, "max_logit": 20, "snr_db": 25}
 
-    forward = {"inputs": [], "outputs": [], "delegate_calls": {}, "kernel_calls": {}, "planned_bytes": 0}
     content = {
         "float_graph": score(0, 1e-5),
         "simulation": score(0.1, 2),
         "host": score(0.1, 2),
-        "on_windows": {"score": score(0.02, 1), "rounding_kl": 0.01},
-        "after_long_prompt": {"score": score(0.02, 1), "rounding_kl": 0.001},
-        "long_prompt_tokens": 35,
-        "prefill_calls": 3,
-        "program": {"size_bytes": 1, "methods": {"forward": forward}, "metadata": {}},
-        "stock_runner_problem": None,
+        "build_checks": [],
+        "program": {"size_bytes": 1, "methods": {}, "metadata": {}},
         "answers": [],
     }
     for key, value in changes.items():
@@ -59,17 +57,22 @@ def test_good_figures_pass_and_the_device_is_not_run():
         ({"simulation__kl": math.nan}, "quantize", "is nan"),
         ({"simulation__ppl_ratio": math.inf}, "quantize", "max_ppl_ratio"),
         ({"host__kl": 0.21}, "quantize", "the .pte on the host: KL to the float model"),
-        ({"host__kl": 3, "on_windows__score__kl": 3}, "lower", "KL to the simulation"),
-        ({"on_windows__rounding_kl": None}, "lower", "largest logit difference from the simulation"),
-        ({"after_long_prompt__score__kl": 0.05}, "lower", "35 tokens in 3 prefill calls"),
-        ({"program__methods__forward__kernel_calls": {"aten::mm": 1}}, "lower", "aten::mm runs outside"),
-        ({"stock_runner_problem": "it failed"}, "lower", "stock runner, it failed"),
+        ({"host__kl": 3, "build_checks": [BROKEN]}, "lower", "on the host: it broke"),
+        ({"host": None, "build_checks": [BROKEN]}, "lower", "on the emulator: it broke"),
     ],
 )
 def test_the_first_rung_to_fail_names_the_cause(changes, cause, words):
     verdict = judge(measurements(**changes), GATES)
     assert (verdict.passed, verdict.cause) == (False, cause)
     assert words in verdict.message
+
+
+def test_a_file_may_differ_from_its_simulation_only_by_what_rounding_explains():
+    score = measurements().host  # KL 0.1, logits off by 2, 25 dB
+    assert [agrees_in_kl("", "", score, noise).passed for noise in (0.03, 0.02, None)] == [True, False, False]
+    assert [agrees_in_snr("", "", score, noise).passed for noise in (30, 32, math.inf)] == [True, False, False]
+    assert agrees_in_snr("", "", score.model_copy(update={"snr_db": 30}), math.inf).passed
+    assert not agrees_in_snr("", "", score.model_copy(update={"snr_db": math.nan}), 0).passed
 
 
 def test_scores_agree_with_torchs_own_losses():
@@ -83,6 +86,7 @@ def test_scores_agree_with_torchs_own_losses():
     loss = functional.cross_entropy(logits, torch.tensor(targets))
     assert score.perplexity == pytest.approx(loss.exp().item(), rel=1e-4)
     assert score.ppl_ratio == pytest.approx(score.perplexity / score.reference_perplexity)
+    assert score.snr_db == pytest.approx(snr_db(reference, logits), rel=1e-4)
     assert score.top1 == pytest.approx((logits.argmax(-1) == reference.argmax(-1)).float().mean().item())
 
 

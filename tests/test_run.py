@@ -11,14 +11,7 @@ from pathlib import Path
 import pytest
 
 from project import STAGES, reused
-from pteline.store.artifacts import ArtifactStore
 from tiny import edit_tensors
-
-
-def reseal(project, artifact):
-    """Store an edited artifact as if its stage had made it so."""
-    staged = shutil.copytree(artifact.folder, project.folder / "staged" / "files").parent
-    ArtifactStore(project.workspace / "artifacts").commit(artifact.key, staged)
 
 
 def test_a_cold_run_prints_one_json_document_and_nothing_else(first_run):
@@ -110,7 +103,7 @@ def test_a_damaged_scale_is_rejected_with_quantize_as_the_cause(published):
     edit_tensors(
         quantized.folder / "layers.0.safetensors", lambda t: t["layers.0.mlp.down_proj.scales"][5, 1].mul_(1000)
     )
-    reseal(published, quantized)
+    published.reseal(quantized)
     target = published.run(expect=3)
     assert (target["status"], target["cause"], target["bundle"]) == ("rejected", "quantize", None)
     assert (target["stages"]["validate"]["status"], target["stages"]["publish"]["status"]) == ("failed", "not run")
@@ -124,7 +117,7 @@ def test_scales_damaged_in_lowering_are_rejected_with_lower_as_the_cause(publish
     lowered = published.artifact("lower cpu part-1")
     for path in lowered.folder.glob("data/scale_*"):
         path.write_bytes(path.read_bytes()[:2] * (path.stat().st_size // 2))
-    reseal(published, lowered)
+    published.reseal(lowered)
     assert published.stage("validate", expect=3)["cause"] == "lower"
 
 

@@ -15,8 +15,8 @@ from pteline.backends.xnnpack.pieces import Piece
 from pteline.errors import InputError, PtelineError
 from pteline.model.decoder import Head, Linear, final_residuals
 from pteline.pipeline.jobs.calibrate import gather_statistics
-from pteline.pipeline.jobs.quantize import quantize
 from pteline.pipeline.jobs.shard import cut_shard
+from pteline.quant.quantizer import quantize
 from pteline.quant.simulation import QuantizedParts, SimulatedParts
 from pteline.runtime.contracts import runner_objections
 from pteline.runtime.program import summarize
@@ -75,7 +75,12 @@ class Build:
         self.lowered = []
         for shard in self.target.shards:
             cut, out = self.new(f"cut-{shard.start}"), self.new(f"lowered-{shard.start}")
-            cut_shard(cut, shard, self.target.backend.shard_blocks(self.spec, shard.layers), self.quantized)
+            cut_shard(
+                cut,
+                (shard.start, shard.stop),
+                self.target.backend.shard_blocks(self.spec, shard.layers),
+                self.quantized,
+            )
             lower_shard(out, self.spec, cut)
             self.lowered.append(out)
         return self
@@ -91,7 +96,7 @@ def test_a_float_file_matches_transformers_for_any_prompt_length_and_chunk(tmp_p
     expected = transformers_logits(tmp_path / "checkpoint", tokens)
     for context, chunk in [(64, 16), (16, 1), (200, 200)]:
         model = build.assemble(context, chunk)
-        assert runner_objections(summarize(model)) == {"TextLLMRunner": []}
+        assert runner_objections(summarize(model))["TextLLMRunner"] == []
         session = open_session(model)
         for length in sorted({1, chunk - 1, chunk, chunk + 1, 3 * chunk + 2, context} & set(range(1, context + 1))):
             session.reset()

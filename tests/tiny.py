@@ -68,6 +68,10 @@ def transformers_logits(folder, tokens):
         return model(torch.tensor([tokens])).logits[0]
 
 
+def snr_db(expected, actual):
+    return float(10 * (expected.square().sum() / (expected - actual).square().sum()).log10())
+
+
 def random_tokens(count, seed=1):
     return torch.randint(SHAPE["vocab_size"], (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from pteline.model.spec import ModelSpec, Part
-from pteline.quant.encodings import WeightEncoding
-from pteline.quant.recipe import Recipe, Rule
+from pteline.model.spec import ModelSpec
+from pteline.quant.encodings import Encodings
+from pteline.quant.recipe import Recipe
 from pteline.records import Settings
 from pteline.store.bundle import Runner
 
@@ -55,6 +55,9 @@ class TargetOptions(Settings):
         return self.prefill_ar_len or min(DEFAULT_CHUNK, self.context // 2)
 
 
+Options = TypeVar("Options", bound=TargetOptions)
+
+
 @dataclass(frozen=True)
 class Job:
     """A function to run in a child process, as `module:name`, with the settings that its result depends on."""
@@ -63,26 +66,49 @@ class Job:
     settings: Mapping[str, Any]
 
 
-class Backend(Protocol):
+class Backend(Protocol[Options]):
     name: str
     delegate_id: str
-    options: type[TargetOptions]
+    options: type[Options]
     recipes: tuple[str, ...]
+    # Called with `out`, `checkpoint`, `encodings` and `statistics`. Writes the blocks and the finished table.
+    quantize_function: str
+    # Where the host can only emulate the file, `eval` scores this instead. It takes `quantized` in place of `model`.
+    simulate_function: str | None
+    # Called with `model`. Returns the `EncodingAudit` of a file whose tensors must agree on their encodings.
+    audit_function: str | None
 
-    def encoding(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
-        """The grid that this backend's kernels use for a rule; None for float. Raises InputError if there is none."""
+    def tool_versions(self) -> dict[str, str]:
+        """Of what the backend needs beyond ExecuTorch. Raises UnavailableError if this machine lacks it."""
 
-    def shard_budget(self, options: TargetOptions) -> int:
+    def load_tools(self) -> None:
+        """Called in a child process before it runs this backend's file."""
+
+    def encodings(self, recipe: Recipe, spec: ModelSpec, options: Options) -> Encodings:
+        """The grids that this backend's kernels use for a recipe. Raises InputError if there are none."""
+
+    def weight_copies(self, options: Options) -> int: ...
+
+    def shard_budget(self, options: Options) -> int:
         """The most bytes of weights that `num_sharding: auto` puts in one shard."""
+
+    def check_shard(self, size: int, options: Options) -> str | None:
+        """The device's limit that a shard of this size passes, in words."""
 
     def shard_blocks(self, spec: ModelSpec, layers: range) -> list[str]:
         """The blocks whose weights lowering these layers reads."""
 
-    def lower_job(self, options: TargetOptions) -> Job:
-        """Called with `out`, `spec` and `shard`, a folder of quantized blocks. Fills `out` as it likes."""
+    def lower_job(self, options: Options) -> Job:
+        """Called with `out`, `spec`, `shard` (a folder of quantized blocks) and the tool versions."""
 
-    def assemble_job(self, options: TargetOptions) -> Job:
+    def assemble_job(self, options: Options) -> Job:
         """Called with `out`, `spec`, `tokens`, `quantized` and `lowered`, each shard's `out`. Writes `model.pte`."""
 
-    def runner(self, options: TargetOptions) -> Runner:
+    def host_twin(self, options: Options) -> Options | None:
+        """If the host cannot run this build, the nearest one that it can."""
+
+    def measure_job(self, options: Options) -> Job:
+        """Called with `out`, `checkpoint`, `reference`, `quantized`, `model` and any `twin`. Writes `Measurements`."""
+
+    def runner(self, options: Options, chat_template: str | None) -> Runner:
         """The stock runner that loads the result."""

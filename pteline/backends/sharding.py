@@ -3,7 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
+from pteline.backends.protocol import Backend, TargetOptions
+from pteline.errors import InputError
 from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, blocks
 from pteline.quant.encodings import Encodings
 from pteline.records import Stored
@@ -14,20 +17,29 @@ SHARD_FILE = "shard.json"
 class Shard(Stored):
     start: int
     stop: int
-    weight_bytes: int
+    weight_bytes: int = 0  # for planning; a shard's file leaves it out
 
     @property
     def layers(self) -> range:
         return range(self.start, self.stop)
 
 
-def plan_shards(spec: ModelSpec, encodings: Encodings, count: int | None, budget: int) -> list[Shard]:
-    """`count` shards, or as few as fit `budget`. The last also holds the head; the embedding is never lowered."""
-    sizes = {name: sum(map(encodings.stored_bytes, parts)) for name, parts in blocks(spec).items()}
+def plan_shards(spec: ModelSpec, encodings: Encodings, backend: Backend[Any], options: TargetOptions) -> list[Shard]:
+    """`num_sharding` shards, or as few as fit the backend's budget. The end shards hold the head and the embedding."""
+    copies, count = backend.weight_copies(options), options.num_sharding
+    sizes = {name: copies * sum(map(encodings.stored_bytes, parts)) for name, parts in blocks(spec).items()}
     costs = [size for name, size in sizes.items() if name not in (EMBEDDING, HEAD)]
+    costs[0] += sizes[EMBEDDING] if EMBEDDING in backend.shard_blocks(spec, range(1)) else 0
     costs[-1] += sizes[HEAD]
-    runs = balanced_runs(costs, count or len(_fill(costs, budget)))
-    return [Shard(start=run.start, stop=run.stop, weight_bytes=sum(costs[run.start : run.stop])) for run in runs]
+    fewest = len(_fill(costs, backend.shard_budget(options)))
+    runs = balanced_runs(costs, count or fewest)
+    shards = [Shard(start=run.start, stop=run.stop, weight_bytes=sum(costs[run.start : run.stop])) for run in runs]
+    largest = max(shard.weight_bytes for shard in shards)
+    if limit := backend.check_shard(largest, options):
+        can_fit = not backend.check_shard(max(costs), options)
+        offer = f"Use {fewest} shards, or auto." if can_fit else "No split fits; use fewer bits or raise the budget."
+        raise InputError(f"num_sharding: a shard would hold {largest / 1e6:.0f} MB, above {limit}. {offer}")
+    return shards
 
 
 def balanced_runs(costs: Sequence[int], count: int) -> list[range]:

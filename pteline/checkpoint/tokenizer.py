@@ -24,6 +24,11 @@ class TokenSettings(Record):
     bos_id: int | None
     stop_ids: list[int]
 
+    def as_metadata(self) -> dict[str, object]:
+        """The constant methods in which runners look for these."""
+        bos = {} if self.bos_id is None else {"get_bos_id": self.bos_id}
+        return bos | ({"get_eos_ids": self.stop_ids} if self.stop_ids else {})
+
 
 class Tokenizer:
     def __init__(self, folder: Path, settings: TokenSettings, chat_template: str | None) -> None:

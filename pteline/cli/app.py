@@ -17,6 +17,8 @@ from pteline.errors import InputError, PtelineError, as_named_error
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Stage = StrEnum("Stage", "calibrate quantize shard lower validate publish")
+ModelMode = StrEnum("ModelMode", "hybrid kv")
+KvUpdater = StrEnum("KvUpdater", "smart_mask shift_pointer")
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The pipeline's YAML file.")]
 BundlePath = Annotated[
     Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or a target's folder in a release store.")
@@ -143,15 +145,21 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    model_mode: Annotated[
+        ModelMode | None, typer.Option(help="kv runs a hybrid file without its prefill graph.")
+    ] = None,
+    kv_updater: Annotated[KvUpdater | None, typer.Option(help="Default: the target's.")] = None,
     as_json: Json = False,
     workspace: WorkspacePath = None,
 ) -> int:
     """Run a bundle on this machine."""
-    from pteline.cli.generate import generate_text
+    from pteline.cli.generate import Prompting, generate_text
     from pteline.runtime.generation import Sampling
 
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
-    return generate_text(context.obj.given(as_json, workspace).terminal, bundle, prompt, sampling, raw)
+    prompting = Prompting(prompts=prompt, raw=raw, model_mode=model_mode, kv_updater=kv_updater)
+    shared = context.obj.given(as_json, workspace)
+    return generate_text(shared.terminal, shared.workspace, bundle, prompting, sampling)
 
 
 @app.command("eval")
@@ -170,7 +178,8 @@ def evaluate(
     """Score a bundle against its float model."""
     from pteline.cli.evaluate import evaluate_bundle
 
-    return evaluate_bundle(context.obj.given(as_json, workspace).terminal, bundle, text, model, windows, window_tokens)
+    shared = context.obj.given(as_json, workspace)
+    return evaluate_bundle(shared.terminal, shared.workspace, bundle, text, model, windows, window_tokens)
 
 
 @app.command()

@@ -5,14 +5,16 @@ import platform
 import shutil
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from pteline import __version__
 from pteline.backends import BACKENDS
+from pteline.backends.protocol import Backend
 from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal, size
-from pteline.errors import PtelineError
+from pteline.errors import PtelineError, UnavailableError
 from pteline.pipeline.cores import available_cores
 from pteline.records import Record
 from pteline.store.workspace import Workspace
@@ -25,6 +27,11 @@ class Finding(Record):
     name: str
     ok: bool
     detail: str
+    usable: bool = True
+
+    @property
+    def mark(self) -> str:
+        return "PROBLEM" if not self.ok else "ok" if self.usable else "absent"
 
 
 def examine(terminal: Terminal, workspace: Path) -> int:
@@ -42,7 +49,7 @@ def examine(terminal: Terminal, workspace: Path) -> int:
         ]
     healthy = all(finding.ok for finding in findings)
     terminal.document({"ok": healthy, "checks": [finding.model_dump() for finding in findings]})
-    terminal.table(["", "", ""], [("ok" if f.ok else "PROBLEM", f.name, f.detail) for f in findings])
+    terminal.table(["", "", ""], [(f.mark, f.name, f.detail) for f in findings])
     return 0 if healthy else 1
 
 
@@ -62,12 +69,28 @@ def _backends() -> list[Finding]:
         registered = run_isolated("ExecuTorch's runtime", "pteline.runtime.kernels:registered_delegates", {})
     except PtelineError as error:
         return [Finding(name="runtime", ok=False, detail=f"{error} {_REINSTALL}")]
-    return [
-        Finding(name=name, ok=True, detail=f"usable, with the recipes {', '.join(backend.recipes)}")
-        if backend.delegate_id in registered
-        else Finding(name=name, ok=False, detail=f"this build of ExecuTorch lacks {backend.delegate_id}. {_REINSTALL}")
-        for name, backend in BACKENDS.items()
-    ]
+    return [_backend(backend, registered) for backend in BACKENDS.values()]
+
+
+def _backend(backend: Backend[Any], registered: list[str]) -> Finding:
+    """A backend whose tools are absent is no fault: the other targets still run."""
+    try:
+        tools = "".join(f"{name} {version}, " for name, version in backend.tool_versions().items())
+    except UnavailableError as error:
+        return Finding(name=backend.name, ok=True, usable=False, detail=str(error))
+    try:
+        if backend.delegate_id not in registered:
+            raise PtelineError(f"this build of ExecuTorch lacks {backend.delegate_id}. {_REINSTALL}")
+        if tools:
+            run_isolated(backend.name, f"{__name__}:load_tools", {"backend": backend.name})
+    except PtelineError as error:
+        return Finding(name=backend.name, ok=False, usable=False, detail=str(error))
+    return Finding(name=backend.name, ok=True, detail=f"usable, with {tools}the recipes {', '.join(backend.recipes)}")
+
+
+def load_tools(backend: str) -> None:
+    """Runs in the child."""
+    BACKENDS[backend].load_tools()
 
 
 def _workspace(workspace: Workspace) -> Finding:

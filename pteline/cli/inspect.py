@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from pteline.backends import BACKENDS
 from pteline.cli.isolated import run_isolated
 from pteline.cli.plan import show_precision
 from pteline.cli.terminal import Terminal, size
+from pteline.errors import UnavailableError
+from pteline.evaluation.measurements import EncodingAudit
 from pteline.quant.encodings import Precision
-from pteline.runtime.contracts import runner_objections
-from pteline.runtime.program import ProgramSummary, check_is_program
+from pteline.runtime.contracts import DECODE_METHOD, runner_objections
+from pteline.runtime.program import ProgramSummary, check_is_program, grouped
 from pteline.store.bundle import MANIFEST_FILE, MODEL_FILE
 from pteline.store.releases import find_bundle
 
@@ -21,21 +24,23 @@ def inspect_path(terminal: Terminal, path: Path) -> int:
         run_isolated("inspect", "pteline.runtime.program:summarize", {"path": model})
     )
     objections = runner_objections(program)
+    audit = _audit(model, program)
     terminal.document(
         program.model_dump(mode="json")
         | {
             "runners": {name: {"accepts": not reasons, "objections": reasons} for name, reasons in objections.items()},
             "encodings": bundle.manifest.precision if bundle else None,
+            "shared_encodings": _audit_document(audit),
             "manifest": bundle.manifest.model_dump(mode="json") if bundle else None,
         }
     )
     terminal.say(f"{model}: {size(program.size_bytes)}", "bold")
     for name, method in program.methods.items():
         terminal.say(f"\nmethod {name}", "bold")
-        rows = [("input", str(tensor)) for tensor in method.inputs] + [("output", str(t)) for t in method.outputs]
+        rows = [("input", text) for text in grouped(method.inputs)] + [("output", t) for t in grouped(method.outputs)]
         rows += [("delegates", _counts(method.delegate_calls)), ("kernels", _counts(method.kernel_calls))]
         rows += [("undelegated linears", ", ".join(method.undelegated_products) or "none")]
-        terminal.table(["", ""], [*rows, ("cache and activations", size(method.planned_bytes))])
+        terminal.table(["", ""], [*rows, ("planned memory", size(method.planned_bytes))])
     terminal.say("\nmetadata", "bold")
     terminal.table(["", ""], [(name, str(value)) for name, value in program.metadata.items()])
     terminal.say("\nencodings", "bold")
@@ -43,12 +48,44 @@ def inspect_path(terminal: Terminal, path: Path) -> int:
         show_precision(terminal, [Precision.model_validate(row) for row in bundle.manifest.precision])
     else:
         terminal.say("  A bundle's manifest lists them; this file has none beside it.")
+    if audit:
+        _show_audit(terminal, audit)
     terminal.say("\nstock runners", "bold")
     for name, reasons in objections.items():
         terminal.say(f"  {name}: " + (f"refuses it: {'; '.join(reasons)}" if reasons else "accepts it"))
     if bundle:
         terminal.say(f"  {bundle.manifest.runner.command}")
     return 0
+
+
+def _audit(model: Path, program: ProgramSummary) -> EncodingAudit | UnavailableError | None:
+    delegates = {name for method in program.methods.values() for name in method.delegate_calls}
+    for backend in BACKENDS.values():
+        if backend.audit_function and backend.delegate_id in delegates and DECODE_METHOD in program.methods:
+            try:
+                backend.tool_versions()
+            except UnavailableError as error:
+                return error
+            return EncodingAudit.model_validate(run_isolated("inspect", backend.audit_function, {"model": model}))
+    return None
+
+
+def _audit_document(audit: EncodingAudit | UnavailableError | None) -> dict[str, object] | None:
+    if isinstance(audit, EncodingAudit):
+        return {"status": "failed" if audit.mismatches else "passed", **audit.model_dump()}
+    return {"status": "not run", "reason": str(audit)} if audit else None
+
+
+def _show_audit(terminal: Terminal, audit: EncodingAudit | UnavailableError) -> None:
+    terminal.say("\nshared encodings, read back from the compiled graphs", "bold")
+    if isinstance(audit, UnavailableError):
+        terminal.say(f"  not run: {audit}")
+        return
+    terminal.table(["", "", ""], [(row.tensor, row.encoding, f"{len(row.places)} places") for row in audit.tensors])
+    for mismatch in audit.mismatches:
+        terminal.say(f"  MISMATCH: {mismatch}", "red")
+    if not audit.mismatches:
+        terminal.say("  Each has the same encoding in every place.")
 
 
 def _counts(calls: dict[str, int]) -> str:

@@ -20,7 +20,9 @@ def show_plan(terminal: Terminal, request: Request) -> int:
             ("file", f"about {size(target.file_bytes)}, and {size(target.kv_cache_bytes)} of KV cache on the device"),
             ("memory", f"about {size(target.peak_memory_bytes)} to export"),
         ]
-        for stage, step in target.stages.items():
+        if target.unavailable:
+            facts.append(("not built here", target.unavailable))
+        for stage, step in () if target.unavailable else target.stages.items():
             facts.append((stage, "reused" if step.cached else f"runs: {'; '.join(step.reasons)}"))
         terminal.table(["", ""], facts)
         terminal.say()

@@ -33,7 +33,8 @@ def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> int:
     with _executing(terminal, request, jobs or available_cores()) as execution:
         terminal.divert_noise(execution.logs / "pteline.log")
         try:
-            run_export(execution)
+            if execution.steps:
+                run_export(execution)
         except Exception as error:
             with contextlib.suppress(OSError):
                 traceback.print_exc()
@@ -94,7 +95,8 @@ def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None
         if metrics := target.metrics:
             terminal.say(
                 f"  {size(metrics.size_bytes)}, KL {metrics.kl:.4f}, perplexity {metrics.perplexity:.2f} "
-                f"({metrics.ppl_ratio:.3f} times float), top-1 {metrics.top1:.1%}; not run on a device"
+                f"({metrics.ppl_ratio:.3f} times float), top-1 {metrics.top1:.1%}"
+                f"{', in simulation' if metrics.simulated else ''}; not run on a device"
             )
         for label, path in (("bundle", target.bundle), ("report", target.report)):
             if path:

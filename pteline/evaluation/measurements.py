@@ -18,13 +18,27 @@ class Score(Record):
     top1: float
     max_logit_error: float
     max_logit: float
+    snr_db: float  # the power of the reference's logits over that of the difference
 
 
-class Agreement(Record):
-    """The .pte against the simulation, beside how far rounding the activations moves the simulation itself."""
+class Check(Record):
+    name: str
+    passed: bool
+    detail: str
+    cause: str  # what is at fault if this is the first check to fail
 
-    score: Score
-    rounding_kl: float | None  # None if no activation is rounded
+
+class SharedEncoding(Record):
+    tensor: str
+    encoding: str
+    places: list[str]
+
+
+class EncodingAudit(Record):
+    """The tensors that cross between graphs as raw integers, with their encodings as read back from the file."""
+
+    tensors: list[SharedEncoding]
+    mismatches: list[str]
 
 
 class Answer(Record):
@@ -35,11 +49,12 @@ class Answer(Record):
 class Measurements(Stored):
     float_graph: Score
     simulation: Score
-    host: Score
-    on_windows: Agreement
-    after_long_prompt: Agreement
-    long_prompt_tokens: int
-    prefill_calls: int
+    host: Score | None  # None where the host only emulates the device, too slowly to score the whole text
+    build_checks: list[Check]  # that the file computes what was quantized; no config loosens them
     program: ProgramSummary
-    stock_runner_problem: str | None
     answers: list[Answer]
+    notes: list[str] = []
+
+    @property
+    def quality(self) -> Score:
+        return self.host or self.simulation

@@ -43,11 +43,13 @@ class Scorer:
             (reference.argmax(-1) == logits.argmax(-1)).double(),
             (reference - logits).abs().amax(-1).double(),
             reference.abs().amax(-1).double(),
+            reference.square().sum(-1).double(),
+            (reference - logits).square().sum(-1).double(),
         ]
         self._rows.append(torch.stack(columns))
 
     def score(self) -> Score:
-        kl, loss, reference_loss, same, error, magnitude = torch.cat(self._rows, dim=1)
+        kl, loss, reference_loss, same, error, magnitude, signal, noise = torch.cat(self._rows, dim=1)
         return Score(
             tokens=len(kl),
             kl=float(kl.mean().clamp(min=0)),
@@ -58,6 +60,7 @@ class Scorer:
             top1=float(same.mean()),
             max_logit_error=float(error.max()),
             max_logit=float(magnitude.max()),
+            snr_db=float(10 * (signal.sum() / noise.sum()).log10()),
         )
 
 

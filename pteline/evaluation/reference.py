@@ -1,14 +1,17 @@
 """The first rung: the checkpoint in transformers' own code, in float32, with one layer in memory at a time."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from pteline.checkpoint.reader import Checkpoint
 from pteline.model.decoder import Linear
 from pteline.model.spec import EMBEDDING, HEAD
+from pteline.quant.windows import WINDOWS_FILE, Windows
 
 REFERENCE_FILE = "reference.safetensors"
 
@@ -49,6 +52,12 @@ def reference_states(
     batch = torch.tensor([window + [0] * (longest - len(window)) for window in windows])
     states = model(input_ids=batch, use_cache=False).last_hidden_state
     return [state[: len(window)].clone() for state, window in zip(states, windows, strict=True)]
+
+
+def read_reference(folder: Path) -> tuple[list[list[int]], list[Tensor]]:
+    """The validation windows that calibrate stored, and transformers' final states for them."""
+    windows, states = Windows.read(folder / WINDOWS_FILE).windows, load_file(folder / REFERENCE_FILE)
+    return windows, [states[str(index)] for index in range(len(windows))]
 
 
 def reference_head(checkpoint: Checkpoint) -> nn.Module:

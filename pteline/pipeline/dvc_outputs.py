@@ -36,7 +36,11 @@ def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path)
     if stage == "calibrate":
         write_atomically(out / FINGERPRINT_FILE, _json(_fingerprint(execution)))
     if stage == "validate":
-        metrics = {name: t.metrics.model_dump(mode="json") for name, t in summary.targets.items() if t.metrics}
+        metrics = {
+            name: t.metrics.model_dump(mode="json", exclude={"simulated"})
+            for name, t in summary.targets.items()
+            if t.metrics
+        }
         write_atomically(out / METRICS_FILE, _json(metrics))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pteline.backends.protocol import TargetOptions
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.files import partial_name
 from pteline.pipeline.jobs.publish import RECEIPT_FILE
@@ -34,8 +35,9 @@ def steps_of(request: Request) -> list[Step]:
         settings={"checkpoint": checkpoint, "validation_text": request.validation},
         uses_all_cores=True,
     )
-    per_target = (step for target in request.targets for step in _target_steps(request, target, statistics, reference))
-    return [statistics, reference, *per_target]
+    buildable = [target for target in request.targets if not target.unavailable]
+    per_target = [step for target in buildable for step in _target_steps(request, target, statistics, reference)]
+    return [statistics, reference, *per_target] if buildable else []
 
 
 def _target_steps(request: Request, target: Target, statistics: Step, reference: Step) -> Iterator[Step]:
@@ -43,67 +45,83 @@ def _target_steps(request: Request, target: Target, statistics: Step, reference:
         stage="quantize",
         piece="",
         target=target.name,
-        function=f"{_JOBS}.quantize:quantize",
+        function=target.backend.quantize_function,
         settings={"checkpoint": request.checkpoint, "encodings": target.encodings},
         needs={"statistics": statistics},
         uses_all_cores=True,
         disk_bytes=2 * target.weight_bytes if target.encodings.weights else target.weight_bytes,
     )
     yield quantized
-    *pieces, model = _lowering_steps(request, target, quantized)
-    yield from (*pieces, model)
+    backend, spec = target.backend, request.checkpoint.spec
+    cuts = [
+        Step(
+            stage="shard",
+            piece=f"part-{number}",
+            target=target.name,
+            function=f"{_JOBS}.shard:cut_shard",
+            settings={"layers": (shard.start, shard.stop), "blocks": backend.shard_blocks(spec, shard.layers)},
+            needs={"quantized": quantized},
+        )
+        for number, shard in enumerate(target.shards, start=1)
+    ]
+    yield from cuts
+    lowering = _lowering_steps(request, target, target.options, quantized, cuts)
+    yield from lowering
+    models = {"model": lowering[-1]}
+    if twin_options := backend.host_twin(target.options):
+        twin = _lowering_steps(request, target, twin_options, quantized, cuts, is_twin=True)
+        yield from twin
+        models["twin"] = twin[-1]
+    measure = backend.measure_job(target.options)
     measured = Step(
         stage="validate",
         piece="ladder",
         target=target.name,
-        function=f"{_JOBS}.measure:measure",
-        settings={"checkpoint": request.checkpoint, "prefill_ar_len": target.options.chunk},
-        needs={"reference": reference, "quantized": quantized, "model": model},
+        function=measure.function,
+        settings={"checkpoint": request.checkpoint, **measure.settings},
+        needs={"reference": reference, "quantized": quantized, **models},
         uses_all_cores=True,
         is_output=False,
     )
     yield measured
     judged = _gates_step(request, target, measured)
     yield judged
-    yield _publish_step(request, target, model, judged)
+    stand_ins = {"quantized": quantized} if backend.simulate_function else {}
+    yield _publish_step(request, target, {**models, **stand_ins, "judged": judged})
 
 
-def _lowering_steps(request: Request, target: Target, quantized: Step) -> Iterator[Step]:
+def _lowering_steps(
+    request: Request, target: Target, options: TargetOptions, quantized: Step, cuts: list[Step], is_twin: bool = False
+) -> list[Step]:
+    """A step for each shard, and then their assembly. A twin is built only to be validated."""
     spec, backend = request.checkpoint.spec, target.backend
-    lower, assemble = backend.lower_job(target.options), backend.assemble_job(target.options)
-    lowered = []
-    for number, shard in enumerate(target.shards, start=1):
-        cut = Step(
-            stage="shard",
-            piece=f"part-{number}",
+    lower, assemble = backend.lower_job(options), backend.assemble_job(options)
+    stage, prefix = ("validate", "twin-") if is_twin else ("lower", "")
+    growth = backend.weight_copies(options) // backend.weight_copies(target.options)
+    lowered = [
+        Step(
+            stage=stage,
+            piece=prefix + cut.piece,
             target=target.name,
-            function=f"{_JOBS}.shard:cut_shard",
-            settings={"shard": shard, "blocks": backend.shard_blocks(spec, shard.layers)},
-            needs={"quantized": quantized},
+            function=lower.function,
+            settings={"spec": spec, **lower.settings, **target.tool_versions},
+            needs={"shard": cut},
+            is_output=False,
+            disk_bytes=growth * shard.weight_bytes,
         )
-        lowered.append(
-            Step(
-                stage="lower",
-                piece=f"part-{number}",
-                target=target.name,
-                function=lower.function,
-                settings={"spec": spec, **lower.settings},
-                needs={"shard": cut},
-                is_output=False,
-                disk_bytes=shard.weight_bytes,
-            )
-        )
-        yield cut
-    yield from lowered
-    yield Step(
-        stage="lower",
-        piece="assembly",
+        for cut, shard in zip(cuts, target.shards, strict=True)
+    ]
+    assembly = Step(
+        stage=stage,
+        piece=f"{prefix}assembly",
         target=target.name,
         function=assemble.function,
         settings={"spec": spec, "tokens": request.checkpoint.tokens, **assemble.settings},
         needs={"quantized": quantized, "lowered": lowered},
-        disk_bytes=target.weight_bytes,
+        is_output=not is_twin,
+        disk_bytes=growth * target.weight_bytes,
     )
+    return [*lowered, assembly]
 
 
 def _gates_step(request: Request, target: Target, measured: Step) -> Step:
@@ -113,10 +131,11 @@ def _gates_step(request: Request, target: Target, measured: Step) -> Step:
         verdict = Verdict.read(artifact.folder / VERDICT_FILE)
         return None if verdict.passed else verdict.message
 
-    runner = target.backend.runner(target.options)
+    runner = target.backend.runner(target.options, request.checkpoint.chat_template)
     facts = {
         "Context": f"{target.options.context} tokens, prefilled {target.options.chunk} at a time",
         "Stock runner": f"{runner.name}, ExecuTorch {runner.release}: {runner.command}",
+        **target.tool_versions,
         "Checkpoint digest": request.checkpoint.digest,
     }
     return Step(
@@ -135,7 +154,7 @@ def _gates_step(request: Request, target: Target, measured: Step) -> Step:
     )
 
 
-def _publish_step(request: Request, target: Target, model: Step, judged: Step) -> Step:
+def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> Step:
     def is_latest_and_intact(artifact: Artifact) -> bool:
         release = Release.read(artifact.folder / RECEIPT_FILE)
         return target.releases.latest() == release and target.releases.is_intact(release)
@@ -152,9 +171,10 @@ def _publish_step(request: Request, target: Target, model: Step, judged: Step) -
             "name": config.name,
             "target": target.name,
             "checkpoint": checkpoint,
-            "runner": target.backend.runner(target.options),
+            "tool_versions": target.tool_versions,
+            "runner": target.backend.runner(target.options, request.checkpoint.chat_template),
         },
-        needs={"model": model, "judged": judged},
+        needs=needs,
         unkeyed={
             "staging": staging,
             "config": config.model_copy(update={"targets": {target.name: options}}),

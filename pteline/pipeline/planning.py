@@ -6,7 +6,7 @@ from pteline.pipeline.execution import reference_name
 from pteline.pipeline.graph import steps_of
 from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import STAGES, Artifacts, Step
-from pteline.quant.encodings import Precision, precision_table
+from pteline.quant.encodings import BYTES, Precision, precision_table
 from pteline.quant.recipe import Gates
 from pteline.records import Record
 from pteline.store.artifacts import Artifact
@@ -38,6 +38,7 @@ class TargetPlan(Record):
     kv_cache_bytes: int
     peak_memory_bytes: int
     stages: dict[str, StagePlan]
+    unavailable: str | None  # why this machine cannot build the target
 
 
 class Plan(Record):
@@ -106,8 +107,11 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
     stages = {}
     for stage in STAGES:
         found = [why for step, why in reasons.items() if step.stage == stage and step.target in (None, target.name)]
-        stages[stage] = StagePlan(cached=not found, reasons=[why for why in dict.fromkeys(found) if why])
-    cache = 2 * spec.num_hidden_layers * options.context * spec.num_key_value_heads * spec.head_dim * 4
+        stages[stage] = StagePlan(
+            cached=not found and not target.unavailable, reasons=[why for why in dict.fromkeys(found) if why]
+        )
+    cache = 2 * spec.num_hidden_layers * options.context * spec.num_key_value_heads * spec.head_dim
+    cache *= BYTES[target.encodings.cache]
     largest_block = max(4 * sum(part.size for part in parts) for parts in blocks(spec).values())
     return TargetPlan(
         backend=options.backend,
@@ -124,4 +128,5 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
         # validate is the peak: the file in two runtimes, and a float head for each rung.
         peak_memory_bytes=_LIBRARY_MEMORY + 3 * target.weight_bytes + 2 * cache + 5 * largest_block,
         stages=stages,
+        unavailable=target.unavailable and str(target.unavailable),
     )

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pteline.backends import BACKENDS
 from pteline.backends.protocol import Backend, TargetOptions
@@ -12,10 +13,10 @@ from pteline.checkpoint.reader import Checkpoint, read_checkpoint
 from pteline.checkpoint.source import fetch
 from pteline.config import Config
 from pteline.documents import refuse
-from pteline.errors import InputError, suggestion
+from pteline.errors import InputError, UnavailableError, suggestion
 from pteline.model.spec import ModelSpec, all_parts
-from pteline.quant.encodings import ActivationEncoding, Encodings, input_name
-from pteline.quant.recipe import Gates, Recipe, assign_rules, read_recipe, recipe_path
+from pteline.quant.encodings import Encodings
+from pteline.quant.recipe import Gates, read_recipe, recipe_path
 from pteline.quant.samples import TextSource, text_source
 from pteline.quant.windows import check_enough
 from pteline.store.releases import ReleaseStore
@@ -25,13 +26,15 @@ from pteline.store.workspace import Workspace
 @dataclass(frozen=True)
 class Target:
     name: str
-    backend: Backend
+    backend: Backend[Any]
     options: TargetOptions  # with the context and the chunk filled in
     encodings: Encodings
     gates: Gates
     shards: list[Shard]
     weight_bytes: int
     releases: ReleaseStore
+    tool_versions: dict[str, str]
+    unavailable: UnavailableError | None  # why this machine cannot build it
 
 
 @dataclass(frozen=True)
@@ -68,37 +71,33 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
     return Request(config, workspace, checkpoint, calibration, validation, targets)
 
 
-def encodings_for(recipe: Recipe, spec: ModelSpec, backend: Backend) -> Encodings:
-    chosen = {part: backend.encoding(part, rule, recipe) for part, rule in assign_rules(recipe, spec).items()}
-    quantized = {part: encoding for part, encoding in chosen.items() if encoding}
-    rounded = [part for part in quantized if part.kind == "linear" and recipe.activations == "dynamic8"]
-    return Encodings(
-        weights={part.name: encoding for part, encoding in quantized.items()},
-        activations={input_name(part.name): ActivationEncoding() for part in rounded},
-    )
-
-
 def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) -> Target:
     options = _fit_to_model(config.targets[name], spec)
     backend = BACKENDS[options.backend]
     recipe = read_recipe(recipe_path(options.quantization))
     try:
-        encodings = encodings_for(recipe, spec, backend)
+        encodings = backend.encodings(recipe, spec, options)
     except InputError as error:
         raise InputError(f"quantization: in the recipe {options.quantization}, {error}") from None
     gates = Gates(
         max_kl=options.max_kl or config.validation.max_kl or recipe.gates.max_kl,
         max_ppl_ratio=options.max_ppl_ratio or config.validation.max_ppl_ratio or recipe.gates.max_ppl_ratio,
     )
+    try:
+        tool_versions, unavailable = backend.tool_versions(), None
+    except UnavailableError as error:
+        tool_versions, unavailable = {}, error
     return Target(
         name=name,
         backend=backend,
         options=options,
         encodings=encodings,
         gates=gates,
-        shards=plan_shards(spec, encodings, options.num_sharding, backend.shard_budget(options)),
-        weight_bytes=sum(map(encodings.stored_bytes, all_parts(spec))),
+        shards=plan_shards(spec, encodings, backend, options),
+        weight_bytes=backend.weight_copies(options) * sum(map(encodings.stored_bytes, all_parts(spec))),
         releases=ReleaseStore(releases / config.name / name),
+        tool_versions=tool_versions,
+        unavailable=unavailable,
     )
 
 

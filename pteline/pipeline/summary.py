@@ -36,6 +36,7 @@ class Metrics(Record):
     ppl_ratio: float
     top1: float
     size_bytes: int
+    simulated: bool = False
 
 
 class TargetSummary(Record):
@@ -62,18 +63,19 @@ def summarize(execution: Execution) -> Summary:
 
 def exit_code(execution: Execution) -> int:
     """A target that could not be judged outweighs one that was rejected."""
-    return min((error.exit_code for error in execution.failures.values()), default=0)
+    errors = [*execution.failures.values(), *(target.unavailable for target in execution.request.targets)]
+    return min((error.exit_code for error in errors if error), default=0)
 
 
 def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
-    steps = [step for step in execution.steps if step.target in (None, target.name)]
+    steps = [step for step in execution.steps if step.target in (None, target.name) and not target.unavailable]
     artifacts = [execution.outcomes[step].artifact for step in steps if step in execution.outcomes]
     files = {name: artifact.folder / name for artifact in artifacts for name in artifact.files}
     verdict = Verdict.read(files[VERDICT_FILE]) if VERDICT_FILE in files else None
     release = Release.read(files[RECEIPT_FILE]) if RECEIPT_FILE in files else None
     bundle = target.releases.path_of(release) if release else None
     failed = next((step for step in steps if step in execution.failures), None)
-    error = execution.failures[failed] if failed else None
+    error = execution.failures[failed] if failed else target.unavailable
     rejected = isinstance(error, GateError)
     return TargetSummary(
         status="rejected" if rejected else "failed" if error else "published" if release else "done",
@@ -89,7 +91,7 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
 
 def _summarize_stage(execution: Execution, steps: list[Step]) -> StageSummary:
     outcomes = [execution.outcomes[step] for step in steps if step in execution.outcomes]
-    complete = len(outcomes) == len(steps)
+    complete = len(outcomes) == len(steps) > 0
     return StageSummary(
         status="failed" if any(step in execution.failures for step in steps) else "done" if complete else "not run",
         cached=complete and all(outcome.cached for outcome in outcomes),
@@ -100,4 +102,4 @@ def _summarize_stage(execution: Execution, steps: list[Step]) -> StageSummary:
 
 def _metrics(verdict: Verdict) -> Metrics:
     measured = verdict.measurements
-    return Metrics(**measured.host.model_dump(), size_bytes=measured.program.size_bytes)
+    return Metrics(**measured.quality.model_dump(), size_bytes=measured.program.size_bytes, simulated=not measured.host)

@@ -8,6 +8,10 @@ from pteline.model.spec import ModelSpec, Part, all_parts
 from pteline.records import Record, Stored
 
 ENCODINGS_FILE = "encodings.json"
+BLOCK_MULTIPLES = 16
+
+Dtype = Literal["float32", "float16", "uint16", "uint8"]
+BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "uint16": 2, "uint8": 1, "multiple": 1}
 
 
 class WeightEncoding(Record):
@@ -15,7 +19,8 @@ class WeightEncoding(Record):
 
     bits: Literal[4, 8]
     group_size: int | None = None
-    scale_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    # `multiple` is a whole number from 1 to BLOCK_MULTIPLES, times one float32 for the row.
+    scale_dtype: Literal["float32", "float16", "bfloat16", "multiple"] = "float32"
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -33,19 +38,43 @@ class ActivationEncoding(Record):
     bits: Literal[8] = 8
 
 
+class StaticEncoding(Record):
+    """Unsigned integers with a fixed range: a value is (code - zero_point) * scale."""
+
+    bits: int
+    scale: float
+    zero_point: int
+
+    @property
+    def top(self) -> int:
+        return 2**self.bits - 1
+
+    def __str__(self) -> str:
+        return f"uint{self.bits}, scale {self.scale:.9g}, zero point {self.zero_point}"
+
+
 class Encodings(Stored):
-    """Weights go by their part's name, and a linear's input by `<name>.input`. What is not listed is float32."""
+    """Weights go by their part's name, and a linear's input by `<name>.input`. What is not listed is float."""
 
     weights: dict[str, WeightEncoding] = {}
     activations: dict[str, ActivationEncoding] = {}
+    rotated: bool = False
+    arithmetic: Dtype = "float32"  # of the tensors between operators
+    cache: Dtype = "float32"
+    ranges: dict[str, StaticEncoding] = {}  # of integer arithmetic; empty until quantize has measured them
+    outliers: dict[str, list[int]] = {}  # for an MLP, the inner channels that have ranges of their own
+
+    @property
+    def float_dtype(self) -> Dtype:
+        return "float16" if self.arithmetic == "float16" else "float32"
 
     def stored_bytes(self, part: Part) -> int:
         bias = 4 * part.shape[0] if part.has_bias else 0
         encoding = self.weights.get(part.name)
         if encoding is None:
-            return 4 * part.size + bias
+            return BYTES[self.float_dtype] * part.size + bias
         scales = part.size // (encoding.group_size or part.shape[1])
-        return part.size * encoding.bits // 8 + scales * (4 if encoding.scale_dtype == "float32" else 2) + bias
+        return part.size * encoding.bits // 8 + scales * BYTES[encoding.scale_dtype] + bias
 
 
 def input_name(linear: str) -> str:
@@ -64,8 +93,10 @@ class Precision(Record):
 def precision_table(spec: ModelSpec, encodings: Encodings) -> list[Precision]:
     groups: dict[tuple[str, str], list[Part]] = defaultdict(list)
     for part in all_parts(spec):
-        inputs = "dynamic int8" if input_name(part.name) in encodings.activations else "float32"
-        weights = str(encodings.weights.get(part.name, "float32"))
+        if encodings.rotated and part.kind == "norm":
+            continue  # folded into the linears
+        inputs = "dynamic int8" if input_name(part.name) in encodings.activations else encodings.arithmetic
+        weights = str(encodings.weights.get(part.name, encodings.float_dtype))
         groups[weights, "tokens" if part.kind == "embedding" else inputs].append(part)
     return [
         Precision(

@@ -29,7 +29,8 @@ class Rule(Settings):
 
 class Recipe(Settings):
     format_version: FormatVersion = 1
-    activations: Literal["float", "dynamic8"]
+    activations: Literal["float", "dynamic8", "float16", "static8", "static16"]
+    kv_bits: Annotated[Literal[8, 16], _Unquoted] | None = None
     weights: list[Rule] = Field(min_length=1)
     gates: Gates
 

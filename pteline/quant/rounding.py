@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pteline.quant.encodings import WeightEncoding
+from pteline.quant.encodings import BLOCK_MULTIPLES, WeightEncoding
 
 # Candidate scales, as multiples of the smallest scale that clips nothing.
 _CANDIDATES = {4: torch.linspace(0.70, 1.16, 24).tolist(), 8: torch.linspace(0.88, 1.02, 8).tolist()}
@@ -32,7 +32,7 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
 
 def _search(groups: Tensor, encoding: WeightEncoding, importance: Tensor) -> tuple[Tensor, Tensor]:
     low, high = encoding.limits
-    dtype = getattr(torch, encoding.scale_dtype)
+    dtype = torch.float32 if encoding.scale_dtype == "multiple" else getattr(torch, encoding.scale_dtype)
     floor = max(_SMALLEST_SCALE, torch.finfo(dtype).tiny)
 
     def storable(scales: Tensor) -> Tensor:
@@ -51,4 +51,9 @@ def _search(groups: Tensor, encoding: WeightEncoding, importance: Tensor) -> tup
         scales = storable(unclipped * multiple)
         error = error_of(scales)
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
+    if encoding.scale_dtype == "multiple":
+        # A row's largest scale stays as it is, so the unit can be recovered from the scales.
+        unit = best.amax(1, keepdim=True) / BLOCK_MULTIPLES
+        below, above = ((best / unit).floor().clamp(min=1) * unit, (best / unit).ceil() * unit)
+        best = torch.where(error_of(below) <= error_of(above), below, above)
     return codes_for(best).to(torch.int8), best.squeeze(-1).to(dtype)

@@ -1,13 +1,26 @@
 """What ExecuTorch's stock runners ask of a .pte."""
 
-from pteline.runtime.program import ProgramSummary
+from pteline.errors import InputError
+from pteline.runtime.program import Method, ProgramSummary
+
+DECODE_METHOD = "kv_forward"
+PREFILL_METHOD = "prefill_forward"
 
 _LOGIT_TYPES = ("float32", "float16", "bfloat16", "uint16")
+_STATIC_TYPES = ("uint16", "uint8", "float32")
+
+
+def check_room(needed: int, context: int) -> None:
+    if needed > context:
+        raise InputError(
+            f"The conversation needs {needed} tokens, but the context holds {context}. "
+            "Shorten it, or export with a larger max_seq_len."
+        )
 
 
 def runner_objections(program: ProgramSummary) -> dict[str, list[str]]:
     """For each stock runner that we know, why it would refuse the file. An empty list means that it fits."""
-    return {"TextLLMRunner": _text_runner_objections(program)}
+    return {"TextLLMRunner": _text_runner_objections(program), "qnn_llama_runner": static_runner_objections(program)}
 
 
 def _text_runner_objections(program: ProgramSummary) -> list[str]:
@@ -25,4 +38,49 @@ def _text_runner_objections(program: ProgramSummary) -> list[str]:
         objections.append(f"a full prefill chunk has {chunk} tokens, but forward takes {inputs[0].shape[1]} at most")
     if len(outputs) != 1 or outputs[0].dtype not in _LOGIT_TYPES or len(outputs[0].shape) not in (2, 3):
         objections.append("forward must return logits and nothing else")
+    return objections
+
+
+def static_runner_objections(program: ProgramSummary) -> list[str]:
+    decode, layers = program.methods.get(DECODE_METHOD), program.metadata.get("get_n_layers")
+    if decode is None:
+        return [f"it has no method '{DECODE_METHOD}'"]
+    if not isinstance(layers, int):
+        return ["it has no get_n_layers"]
+    if len(decode.inputs) < 2 or len(decode.outputs) < 2 or [len(t.shape) for t in decode.outputs[:2]] != [3, 4]:
+        return [f"{DECODE_METHOD} must take tokens and a mask, and return logits and the new keys and values"]
+    methods = {name: method for name, method in program.methods.items() if name in (DECODE_METHOD, PREFILL_METHOD)}
+    return [
+        f"{name} {objection}"
+        for name, method in methods.items()
+        for objection in _static_method_objections(method, decode, layers)
+    ]
+
+
+def _static_method_objections(method: Method, decode: Method, layers: int) -> list[str]:
+    """The runner takes every size and type from the decode method."""
+    (tokens, mask, *_), (logits, keys, *_) = decode.inputs, decode.outputs
+    length, context = 1 if method is decode else method.inputs[0].shape[-1], mask.shape[-1]
+    _, heads, head_dim, _ = keys.shape
+
+    def caches(slots: int) -> list[tuple[str, list[int]]]:
+        return [(keys.dtype, [1, heads, head_dim, slots])] * layers + [
+            (keys.dtype, [1, heads, slots, head_dim])
+        ] * layers
+
+    inputs = [(tokens.dtype, [1, length]), (mask.dtype, [1, 1, length, context])]
+    inputs += [("int32", [1, length]), *caches(context - length)] if length < context else []
+    outputs = [(logits.dtype, [1, length, logits.shape[2]]), *caches(length)]
+    objections = []
+    for role, actual, expected in (("input", method.inputs, inputs), ("output", method.outputs, outputs)):
+        if len(actual) != len(expected):
+            objections.append(f"has {len(actual)} {role}s where {len(expected)} are expected")
+            continue
+        pairs = enumerate(zip(actual, expected, strict=True))
+        wrong = [f"has {t} as {role} {n}, not {e[0]} {e[1]}" for n, (t, e) in pairs if (t.dtype, t.shape) != e]
+        objections += wrong[:1]
+    if tokens.dtype not in ("int32", "int64") or any(t.dtype not in _STATIC_TYPES for t in (mask, logits, keys)):
+        objections.append("has a type that the runner does not read")
+    if any(tensor.planned for tensor in (*method.inputs, *method.outputs)):
+        objections.append("plans memory for its inputs or outputs, which the runner must own")
     return objections

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
+from pydantic import computed_field
+
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.errors import InputError
 from pteline.records import Record
@@ -27,6 +29,17 @@ class Output(Record):
     stop_reason: StopReason
     prefill_seconds: float
     decode_seconds: float
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return self.prompt_tokens / self.prefill_seconds
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def decode_tokens_per_second(self) -> float:
+        """The first token comes from prefill."""
+        return (len(self.tokens) - 1) / self.decode_seconds
 
 
 def check_prompt(prompt: list[int], context: int) -> None:

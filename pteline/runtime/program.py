@@ -1,6 +1,7 @@
 """What a .pte holds, read from its header and flatbuffer without loading a weight."""
 
 from collections import Counter
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ class TensorType(Record):
     dtype: str
     shape: list[int]  # the upper bound, if dynamic
     dynamic: bool
+    planned: bool = False  # whether the program, not the caller, holds its memory
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}" + (" or smaller" if self.dynamic else "")
@@ -37,6 +39,12 @@ class ProgramSummary(Record):
     metadata: dict[str, Any]
 
 
+def grouped(tensors: list[TensorType]) -> list[str]:
+    """Runs of equal tensors, such as each layer's cache, as one entry."""
+    runs = ((text, len(list(run))) for text, run in groupby(map(str, tensors)))
+    return [text if count == 1 else f"{count} of {text}" for text, count in runs]
+
+
 def check_is_program(path: Path) -> None:
     try:
         with path.open("rb") as file:
@@ -49,7 +57,7 @@ def check_is_program(path: Path) -> None:
 
 def summarize(path: Path) -> ProgramSummary:
     methods, metadata = {}, {}
-    for plan in _read_flatbuffer(path).execution_plan:
+    for plan in read_flatbuffer(path)[0].execution_plan:
         instructions = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
         outputs = [plan.values[index].val for index in plan.outputs]
         if not instructions and not plan.inputs:
@@ -68,7 +76,8 @@ def summarize(path: Path) -> ProgramSummary:
     return ProgramSummary(size_bytes=path.stat().st_size, methods=methods, metadata=metadata)
 
 
-def _read_flatbuffer(path: Path) -> Any:
+def read_flatbuffer(path: Path) -> tuple[Any, int]:
+    """ExecuTorch's own record of the program, and the offset in the file from which its segments count."""
     from executorch.exir._serialize._program import _flatbuffer_to_program, _get_extended_header
 
     check_is_program(path)
@@ -82,7 +91,7 @@ def _read_flatbuffer(path: Path) -> Any:
             raise damaged from None
     if header and header.segment_base_offset + header.segment_data_size > path.stat().st_size:
         raise damaged
-    return program
+    return program, header.segment_base_offset if header else 0
 
 
 def _tensor_type(value: Any) -> TensorType:
@@ -90,7 +99,8 @@ def _tensor_type(value: Any) -> TensorType:
         return TensorType(dtype=type(value).__name__.lower(), shape=[], dynamic=False)
     name = value.scalar_type.name.lower()
     dtype = {"long": "int64", "int": "int32", "float": "float32", "half": "float16", "byte": "uint8"}.get(name, name)
-    return TensorType(dtype=dtype, shape=value.sizes, dynamic=bool(value.shape_dynamism))
+    planned = value.allocation_info is not None
+    return TensorType(dtype=dtype, shape=value.sizes, dynamic=bool(value.shape_dynamism), planned=planned)
 
 
 def _constant(value: Any) -> Any:

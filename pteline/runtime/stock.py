@@ -8,18 +8,29 @@ _PROMPT = "Once upon a time"
 _NEW_TOKENS = 8
 
 
-def stock_runner_problem(model: Path, tokenizer: Path, session: Session, stop_ids: list[int]) -> str | None:
-    """Why the stock runner does not continue a prompt as `session`, which runs the same file, does; None if it does."""
-    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+def tokenizer_problem(tokenizer: Path) -> str | None:
     from pytorch_tokenizers import CppHFTokenizer
 
     theirs = CppHFTokenizer()
     try:
         theirs.load(str(tokenizer))
-        prompts = ((_PROMPT[:length], theirs.encode(_PROMPT[:length], 0, 0)) for length in range(len(_PROMPT), 0, -1))
-        prompt, tokens = next((text, ids) for text, ids in prompts if len(ids) <= session.context // 2)
-    except (RuntimeError, StopIteration) as error:
+        theirs.encode(_PROMPT, 0, 0)
+    except RuntimeError as error:
         return f"ExecuTorch cannot use tokenizer.json ({error}); it reads only BPE tokenizers"
+    return None
+
+
+def stock_runner_problem(model: Path, tokenizer: Path, session: Session, stop_ids: list[int]) -> str | None:
+    """Why the stock runner does not continue a prompt as `session`, which runs the same file, does; None if it does."""
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+    from pytorch_tokenizers import CppHFTokenizer
+
+    if problem := tokenizer_problem(tokenizer):
+        return problem
+    theirs = CppHFTokenizer()
+    theirs.load(str(tokenizer))
+    prompts = ((_PROMPT[:length], theirs.encode(_PROMPT[:length], 0, 0)) for length in range(len(_PROMPT), 0, -1))
+    prompt, tokens = next((text, ids) for text, ids in prompts if len(ids) <= session.context // 2)
     session.reset()
     expected: list[str] = []
     while len(expected) < min(_NEW_TOKENS, session.context // 2) and not (expected and tokens[0] in stop_ids):

@@ -1,5 +1,6 @@
 """Immutable folders named by a key, written atomically and checked every time they are reused."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,15 @@ class ArtifactStore:
         except (OSError, ValueError):
             return None
         return Artifact(key, home / FILES_FOLDER, record.files) if intact else None
+
+    def find_content(self, digest: str) -> Artifact | None:
+        """An intact artifact whose files have this digest, under whatever key."""
+        for key in self.keys():
+            with contextlib.suppress(OSError, ValueError):
+                record = ArtifactRecord.read(self.root / key / RECORD_FILE)
+                if value_digest(record.files) == digest and (artifact := self.find(key)):
+                    return artifact
+        return None
 
     def commit(self, key: str, staged: Path) -> Artifact:
         """Store `staged/files`, replacing whatever has this key."""

@@ -42,6 +42,12 @@ class Manifest(Stored):
     precision: list[dict[str, Any]]
     measurements: dict[str, Any]
     runner: Runner
+    # Digests of the workspace's artifacts that stand in for a file which the host cannot run or score.
+    stand_ins: dict[str, str] = {}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.config["targets"][self.target]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from filelock import FileLock
 from pteline.errors import InputError, as_named_error
 from pteline.records import Stored
 from pteline.store.artifacts import ArtifactStore
+from pteline.store.bundle import Bundle
 
 
 class Reference(Stored):
@@ -100,3 +101,10 @@ class Workspace:
             raise as_named_error(error) or InputError(
                 f"Cannot use {self.root} as the workspace: {error.strerror}. Pass another --workspace."
             ) from None
+
+
+def find_stand_in(bundle: Bundle, role: str, workspace: Path) -> Path | None:
+    """Looks in `workspace`, and in any workspace that the bundle lies in."""
+    candidates = (Workspace(root) for root in (workspace, *bundle.folder.parents))
+    found = (w.artifacts.find_content(bundle.manifest.stand_ins[role]) for w in candidates if w.exists)
+    return next((artifact.folder for artifact in found if artifact), None)

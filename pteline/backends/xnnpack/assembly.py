@@ -116,8 +116,7 @@ def assemble(
         "enable_dynamic_shape": True,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
-        **({} if tokens.bos_id is None else {"get_bos_id": tokens.bos_id}),
-        **({"get_eos_ids": tokens.stop_ids} if tokens.stop_ids else {}),
+        **tokens.as_metadata(),
     }
     edge = to_edge(exported, constant_methods=metadata, compile_config=EdgeCompileConfig(_check_ir_validity=False))
     config = ExecutorchBackendConfig(

@@ -1,10 +1,12 @@
 """What XNNPACK can run, and the jobs that build for it."""
 
+from typing import Literal
+
 from pteline.backends.protocol import Job, TargetOptions
 from pteline.errors import InputError
 from pteline.model.spec import HEAD, ModelSpec, Part, layer_name
-from pteline.quant.encodings import WeightEncoding
-from pteline.quant.recipe import Recipe, Rule
+from pteline.quant.encodings import ActivationEncoding, Encodings, WeightEncoding, input_name
+from pteline.quant.recipe import Recipe, Rule, assign_rules
 from pteline.store.bundle import Runner
 
 _GROUP_MULTIPLE = 32
@@ -17,27 +19,37 @@ class XnnpackOptions(TargetOptions):
 class Xnnpack:
     name = "xnnpack"
     delegate_id = "XnnpackBackend"
-    options: type[TargetOptions] = XnnpackOptions
+    options = XnnpackOptions
     recipes: tuple[str, ...] = ("none", "8da8w", "8da4w")
+    quantize_function = "pteline.quant.quantizer:quantize"
+    simulate_function: str | None = None
+    audit_function: str | None = None
 
-    def encoding(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
-        if rule.bits == "float":
-            return None
-        if rule.bits == 4 and part.shape[1] % 2:
-            raise InputError(f"{part.name} has an odd width, and 4-bit values are stored in pairs. Use 8 bits for it.")
-        if part.kind == "linear":
-            if rule.bits == 4 and rule.group_size is None:  # the compiler stores a 4-bit row as one group
-                rule = rule.model_copy(update={"group_size": part.shape[1]})
-            _check_linear(part, rule, recipe)
-        if rule.group_size is None:
-            return WeightEncoding(bits=rule.bits)
-        if part.kind == "linear":
-            return WeightEncoding(bits=rule.bits, group_size=rule.group_size, scale_dtype="bfloat16")
-        return WeightEncoding(bits=rule.bits, group_size=rule.group_size, scale_dtype="float16")
+    def tool_versions(self) -> dict[str, str]:
+        return {}
+
+    def load_tools(self) -> None:
+        """XNNPACK is part of ExecuTorch's runtime."""
+
+    def encodings(self, recipe: Recipe, spec: ModelSpec, options: TargetOptions) -> Encodings:
+        if recipe.activations not in ("float", "dynamic8") or recipe.kv_bits:
+            raise InputError("XNNPACK has only `activations: float` or `dynamic8`, and no kv_bits. Use one of those.")
+        chosen = {part: _grid(part, rule, recipe) for part, rule in assign_rules(recipe, spec).items()}
+        quantized = {part: grid for part, grid in chosen.items() if grid}
+        return Encodings(
+            weights={part.name: grid for part, grid in quantized.items()},
+            activations={input_name(part.name): ActivationEncoding() for part in quantized if part.kind == "linear"},
+        )
+
+    def weight_copies(self, options: TargetOptions) -> int:
+        return 1
 
     def shard_budget(self, options: TargetOptions) -> int:
         # Shards leave no trace in the file. Each repeats some compiling, so they are only as small as resuming needs.
         return 256_000_000
+
+    def check_shard(self, size: int, options: TargetOptions) -> str | None:
+        return None
 
     def shard_blocks(self, spec: ModelSpec, layers: range) -> list[str]:
         following = HEAD if layers.stop == spec.num_hidden_layers else layer_name(layers.stop)
@@ -50,9 +62,31 @@ class Xnnpack:
         settings = {"max_seq_len": options.context, "prefill_ar_len": options.chunk}
         return Job("pteline.backends.xnnpack.assembly:assemble", settings)
 
-    def runner(self, options: TargetOptions) -> Runner:
+    def host_twin(self, options: TargetOptions) -> None:
+        return None
+
+    def measure_job(self, options: TargetOptions) -> Job:
+        return Job("pteline.backends.xnnpack.validation:measure", {"prefill_ar_len": options.chunk})
+
+    def runner(self, options: TargetOptions, chat_template: str | None) -> Runner:
         command = f"llama_main --model_path=model.pte --tokenizer_path=tokenizer.json --seq_len={options.context}"
         return Runner(name="TextLLMRunner", release="1.5", command=f"{command} --prompt='Once upon a time'")
+
+
+def _grid(part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
+    if rule.bits == "float":
+        return None
+    if rule.bits == 4 and part.shape[1] % 2:
+        raise InputError(f"{part.name} has an odd width, and 4-bit values are stored in pairs. Use 8 bits for it.")
+    group_size = rule.group_size
+    if part.kind == "linear":
+        if rule.bits == 4:
+            group_size = group_size or part.shape[1]  # the compiler stores a 4-bit row as one group
+        _check_linear(part, rule.model_copy(update={"group_size": group_size}), recipe)
+    if group_size is None:
+        return WeightEncoding(bits=rule.bits)
+    scale_dtype: Literal["bfloat16", "float16"] = "bfloat16" if part.kind == "linear" else "float16"
+    return WeightEncoding(bits=rule.bits, group_size=group_size, scale_dtype=scale_dtype)
 
 
 def _check_linear(part: Part, rule: Rule, recipe: Recipe) -> None:

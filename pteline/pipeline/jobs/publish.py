@@ -11,7 +11,7 @@ from pteline.checkpoint.tokenizer import TEMPLATE_FILE, TOKENIZER_FILE
 from pteline.documents import read_text
 from pteline.errors import GateError
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
-from pteline.files import folder_digests
+from pteline.files import folder_digests, value_digest
 from pteline.pipeline.fingerprint import library_versions
 from pteline.store.bundle import MANIFEST_FILE, MODEL_FILE, REPORT_FILE, Inputs, Manifest, Runner, identity_of
 from pteline.store.releases import ReleaseStore
@@ -31,6 +31,9 @@ def publish(
     config: dict[str, Any],
     precision: list[dict[str, Any]],
     inputs: Inputs,
+    tool_versions: dict[str, str],
+    quantized: Path | None = None,
+    twin: Path | None = None,
 ) -> None:
     """`staging` is a new folder inside the target's release store, so that one rename publishes it."""
     verdict = Verdict.read(judged / VERDICT_FILE)
@@ -53,10 +56,15 @@ def publish(
         inputs=inputs,
         config=config,
         tokens=checkpoint.tokens.model_dump(),
-        versions={"pteline": __version__, **library_versions()},
+        versions={"pteline": __version__, **library_versions(), **tool_versions},
         precision=precision,
         measurements=verdict.model_dump(mode="json", include={"passed", "gates", "rungs"}),
         runner=runner,
+        stand_ins={
+            role: value_digest(folder_digests(folder))
+            for role, folder in (("quantized", quantized), ("twin", twin))
+            if folder
+        },
     )
     manifest.write(staging / MANIFEST_FILE)
     ReleaseStore(staging.parent).publish(staging, manifest.identity).write(out / RECEIPT_FILE)

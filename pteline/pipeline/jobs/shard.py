@@ -7,10 +7,10 @@ from pteline.backends.sharding import SHARD_FILE, Shard
 from pteline.quant.encodings import ENCODINGS_FILE
 
 
-def cut_shard(out: Path, shard: Shard, blocks: list[str], quantized: Path) -> None:
+def cut_shard(out: Path, layers: tuple[int, int], blocks: list[str], quantized: Path) -> None:
     for name in [ENCODINGS_FILE, *(f"{block}.safetensors" for block in blocks)]:
         try:
             (out / name).hardlink_to(quantized / name)
         except OSError:  # a file system without links
             shutil.copyfile(quantized / name, out / name)
-    shard.write(out / SHARD_FILE)
+    Shard(start=layers[0], stop=layers[1]).write(out / SHARD_FILE)

@@ -1,0 +1,1 @@
+"""Private. Qualcomm's NPU (HTP), through its QNN compiler."""

@@ -1,0 +1,95 @@
+"""Chaining the shards' binaries into the methods that qnn_llama_runner calls. Nothing runs between two shards."""
+
+from pathlib import Path
+
+import torch
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.passes import MemoryPlanningPass
+from torch import Tensor, nn
+
+from pteline.backends.precompiled import precompiled
+from pteline.backends.qnn.compiler import Port, compile_options
+from pteline.backends.qnn.graph import LOGITS, MASK, cache_names
+from pteline.backends.qnn.lowering import BINARY_FILE, CONTENTS_FILE, POSITIONS, TOKENS, LoweredShard
+from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY
+from pteline.checkpoint.tokenizer import TokenSettings
+from pteline.model.spec import ModelSpec
+from pteline.quant.encodings import ENCODINGS_FILE, Encodings
+from pteline.store.bundle import MODEL_FILE
+
+_BINARY_ALIGNMENT = 256  # the NPU maps a binary where it lies
+
+
+class _Method(nn.Module):
+    def __init__(self, name: str, spec: ModelSpec, shards: list[LoweredShard], binaries: list[bytes], options: bytes):
+        super().__init__()
+        self.wiring = [(shard.inputs[name], shard.outputs[name]) for shard in shards]
+        self.ports = {
+            tensor: port
+            for shard in shards
+            for tensor, port in zip(shard.inputs[name], shard.binary.graphs[name].inputs, strict=True)
+        }
+        caches = [cache_names(layer) for layer in range(spec.num_hidden_layers)]
+        caches_in_order = [*(cache.keys for cache in caches), *(cache.values for cache in caches)]
+        self.input_names = [tensor for tensor in (TOKENS, MASK, POSITIONS, *caches_in_order) if tensor in self.ports]
+        self.output_names = [LOGITS, *caches_in_order]
+        self.delegates = nn.ModuleList(
+            precompiled(
+                DELEGATE_ID,
+                binary,
+                lambda *_, ports=shard.binary.graphs[name].outputs: tuple(map(_empty, ports)),
+                [CompileSpec(OPTIONS_KEY, options)],
+            )
+            for shard, binary in zip(shards, binaries, strict=True)
+        )
+
+    def exported(self) -> torch.export.ExportedProgram:
+        return torch.export.export(self, tuple(_empty(self.ports[name]) for name in self.input_names))
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        # A cache's name stands for the past until its shard has run, and for the new entries from then on.
+        tensors = dict(zip(self.input_names, inputs, strict=True))
+        for delegate, (arguments, results) in zip(self.delegates, self.wiring, strict=True):
+            tensors |= zip(results, delegate(*(tensors[name] for name in arguments)), strict=True)
+        return tuple(tensors[name] for name in self.output_names)
+
+
+def assemble(
+    out: Path,
+    spec: ModelSpec,
+    tokens: TokenSettings,
+    quantized: Path,
+    lowered: list[Path],
+    soc: str,
+    max_seq_len: int,
+    weight_sharing: bool,
+) -> None:
+    encodings = Encodings.read(quantized / ENCODINGS_FILE)
+    shards = [LoweredShard.read(folder / CONTENTS_FILE) for folder in lowered]
+    binaries = [(folder / BINARY_FILE).read_bytes() for folder in lowered]
+    spill_fill = max(shard.binary.spill_fill_bytes for shard in shards) if len(shards) > 1 else 0
+    options = compile_options(soc, encodings.arithmetic == "float16", weight_sharing, spill_fill)
+    methods = {name: _Method(name, spec, shards, binaries, options).exported() for name in shards[0].inputs}
+    logits = encodings.ranges.get(LOGITS)
+    metadata = {
+        "get_n_layers": spec.num_hidden_layers,
+        "get_vocab_size": spec.vocab_size,
+        "get_max_seq_len": max_seq_len,
+        "get_max_context_len": max_seq_len,
+        "get_logits_scale": logits.scale if logits else 1.0,
+        "get_logits_zero_point": logits.zero_point if logits else 0,
+        "get_kv_io_bit_width": encodings.ranges[cache_names(0).keys].bits if logits else 32,
+        **tokens.as_metadata(),
+    }
+    edge = to_edge(methods, constant_methods=metadata, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False),
+        segment_alignment=_BINARY_ALIGNMENT,
+    )
+    with (out / MODEL_FILE).open("wb") as file:
+        edge.to_executorch(config).write_to_file(file)
+
+
+def _empty(port: Port) -> Tensor:
+    return torch.empty(port.shape, dtype=getattr(torch, port.dtype))

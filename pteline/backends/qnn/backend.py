@@ -1,0 +1,124 @@
+"""What Qualcomm's NPU can run, and the jobs that build for it."""
+
+from pteline.backends.protocol import Job
+from pteline.backends.qnn.options import DELEGATE_ID, QnnOptions
+from pteline.backends.qnn.sdk import find_sdk, load_sdk
+from pteline.backends.qnn.socs import Feature, Soc, first_architecture_with
+from pteline.errors import InputError
+from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, layer_name
+from pteline.quant.encodings import Dtype, Encodings, WeightEncoding
+from pteline.quant.recipe import Recipe, Rule, assign_rules, read_recipe, recipe_path
+from pteline.store.bundle import Runner
+
+_PACKAGE = "pteline.backends.qnn"
+_BLOCK_MULTIPLE = 16
+_ARITHMETIC: dict[str, Dtype] = {"static16": "uint16", "static8": "uint8", "float16": "float16"}
+_FEATURE_WORDS = {"kv16": "a 16-bit KV cache", "block_quantization": "block quantization", "fp16": "float16"}
+# The runner has chat templates built in, and picks one by a model's name.
+_RUNNER_TEMPLATES = {"<|start_header_id|>": "llama3", "<|im_start|>": "smollm2_135m"}
+
+
+class Qnn:
+    name = "qnn"
+    delegate_id = DELEGATE_ID
+    options = QnnOptions
+    recipes: tuple[str, ...] = ("16a8w", "16a8w_kv8", "16a4w", "16a4w_block", "8a8w", "fp16")
+    quantize_function = f"{_PACKAGE}.ranges:quantize_with_ranges"
+    simulate_function: str | None = f"{_PACKAGE}.validation:score_simulation"
+    audit_function: str | None = f"{_PACKAGE}.audit:audit_encodings"
+
+    def tool_versions(self) -> dict[str, str]:
+        return {"qnn_sdk": find_sdk().version}
+
+    def load_tools(self) -> None:
+        load_sdk()
+
+    def encodings(self, recipe: Recipe, spec: ModelSpec, options: QnnOptions) -> Encodings:
+        if recipe.activations not in _ARITHMETIC:
+            raise InputError(f"the NPU has no `activations: {recipe.activations}`. Use {', '.join(_ARITHMETIC)}.")
+        arithmetic, is_float = _ARITHMETIC[recipe.activations], recipe.activations == "float16"
+        if recipe.kv_bits and (is_float or (recipe.kv_bits == 16 and arithmetic == "uint8")):
+            raise InputError(f"kv_bits: {recipe.kv_bits} does not go with {recipe.activations} activations. Remove it.")
+        self._check_chip(recipe, options.chip)
+        chosen = {part.name: _grid(part, rule, recipe) for part, rule in assign_rules(recipe, spec).items()}
+        return Encodings(
+            weights={name: grid for name, grid in chosen.items() if grid},
+            rotated=True,
+            arithmetic=arithmetic,
+            cache="float32" if is_float else "uint8" if recipe.kv_bits == 8 else arithmetic,
+        )
+
+    def _check_chip(self, recipe: Recipe, chip: Soc) -> None:
+        if lacking := sorted(_features_of(recipe) - chip.features):
+            needs = " or ".join(f"{_FEATURE_WORDS[name]} (from v{first_architecture_with(name)})" for name in lacking)
+            fitting = [name for name in self.recipes if _features_of(read_recipe(recipe_path(name))) <= chip.features]
+            raise InputError(f"{chip} cannot run {needs}. These recipes work on it: {', '.join(fitting)}.")
+
+    def weight_copies(self, options: QnnOptions) -> int:
+        return 1 if options.shares_weights else len(options.ar_lengths)
+
+    def shard_budget(self, options: QnnOptions) -> int:
+        return 1_000_000 * (options.shard_budget_mb or options.chip.shard_budget_mb)
+
+    def check_shard(self, size: int, options: QnnOptions) -> str | None:
+        if size <= self.shard_budget(options):
+            return None
+        return f"the budget of {self.shard_budget(options) / 1e6:.0f} MB (shard_budget_mb) on {options.chip}"
+
+    def shard_blocks(self, spec: ModelSpec, layers: range) -> list[str]:
+        first, last = layers.start == 0, layers.stop == spec.num_hidden_layers
+        return [EMBEDDING] * first + [*map(layer_name, layers)] + [HEAD] * last
+
+    def lower_job(self, options: QnnOptions) -> Job:
+        return Job(f"{_PACKAGE}.lowering:lower_shard", _settings(options) | {"ar_lengths": options.ar_lengths})
+
+    def assemble_job(self, options: QnnOptions) -> Job:
+        return Job(f"{_PACKAGE}.assembly:assemble", _settings(options))
+
+    def host_twin(self, options: QnnOptions) -> QnnOptions | None:
+        return options.model_copy(update={"weight_sharing": False}) if options.shares_weights else None
+
+    def measure_job(self, options: QnnOptions) -> Job:
+        return Job(f"{_PACKAGE}.validation:measure", {"kv_updater": options.kv_updater})
+
+    def runner(self, options: QnnOptions, chat_template: str | None) -> Runner:
+        version = next((name for mark, name in _RUNNER_TEMPLATES.items() if mark in (chat_template or "")), "llama2")
+        command = (
+            f"./qnn_llama_runner --decoder_model_version {version} --model_path model.pte "
+            f"--tokenizer_path tokenizer.json --seq_len {options.context} "
+            f"--eval_mode {int(options.model_mode == 'hybrid')} --shared_buffer --prompt 'Once upon a time'"
+        )
+        return Runner(name="qnn_llama_runner", release="1.5", command=command)
+
+
+def _settings(options: QnnOptions) -> dict[str, object]:
+    return {"soc": options.soc, "max_seq_len": options.context, "weight_sharing": options.shares_weights}
+
+
+def _features_of(recipe: Recipe) -> set[Feature]:
+    needs: dict[Feature, bool] = {
+        "fp16": recipe.activations == "float16",
+        "kv16": recipe.activations == "static16" and recipe.kv_bits != 8,
+        "block_quantization": any(rule.group_size for rule in recipe.weights),
+    }
+    return {feature for feature, needed in needs.items() if needed}
+
+
+def _grid(part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
+    if (rule.bits == "float") != (recipe.activations == "float16"):
+        raise InputError(
+            f"{part.name} has `bits: {rule.bits}`, but an NPU graph is all integer or all float16. "
+            "Use 4 or 8 bits with static activations, and `bits: float` with float16."
+        )
+    if rule.bits == "float":
+        return None
+    if part.kind == "embedding" and (rule.bits != 8 or rule.group_size):
+        raise InputError("the NPU looks up only 8-bit rows. Add the rule {match: embedding, bits: 8}.")
+    if rule.group_size is None:
+        return WeightEncoding(bits=rule.bits)
+    if rule.bits != 4 or recipe.activations != "static16" or rule.group_size % _BLOCK_MULTIPLE:
+        raise InputError(
+            f"the NPU has groups only at 4 bits, with static16 activations and a group_size that is a multiple of "
+            f"{_BLOCK_MULTIPLE}. Change the rule for {part.name}."
+        )
+    return WeightEncoding(bits=4, group_size=rule.group_size, scale_dtype="multiple")

@@ -1,0 +1,177 @@
+"""The decoder as the NPU runs it, written once against `Ops`. One kind of `Ops` simulates it, another compiles it.
+
+Every tensor is [1, 1, tokens, channels], linears are 1x1 convolutions, and attention is split by head, which is the
+form that the NPU runs fastest. Norms have no weights: rotation has folded them into the linears.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from pteline.model.rope import cos_sin, frequencies
+from pteline.model.spec import FINAL_NORM, HEAD, ModelSpec, layer_name
+
+T = TypeVar("T")
+
+MASK = "mask"
+ROPE = "rope"
+LOGITS = "logits"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The piece of a linear that one convolution computes."""
+
+    rows: slice | list[int] = field(default_factory=lambda: slice(None))
+    columns: list[int] | None = None  # a piece with only some columns has no bias
+    silenced: Sequence[int] = ()  # rows that give zero
+    factor: float = 1.0
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Of a weight or a bias, before the factor."""
+        if self.silenced:
+            tensor = tensor.index_fill(0, torch.tensor(self.silenced), 0)
+        return tensor[self.rows] if self.columns is None else tensor[self.rows][:, self.columns]
+
+    def of_bias(self, bias: Tensor | None) -> Tensor | None:
+        return None if bias is None or self.columns else self.of(bias) * self.factor
+
+
+WHOLE = Cut()
+
+
+class Ops(Protocol[T]):
+    """`name` is the result's entry in the table of encodings. Operations without one keep their input's encoding."""
+
+    outliers: Mapping[str, list[int]]
+
+    def embed(self, name: str, tokens: T) -> T: ...
+
+    def rows(self, name: str, table: Tensor, positions: T | None) -> T:
+        """The rows of a constant table at `positions`, or all of them."""
+
+    def linear(self, name: str, x: T, part: str, cut: Cut = WHOLE) -> T: ...
+
+    def normalize(self, name: str, x: T) -> T: ...
+
+    def add(self, name: str, a: T, b: T) -> T: ...
+
+    def multiply(self, name: str, a: T, b: T) -> T: ...
+
+    def matmul(self, name: str, a: T, b: T) -> T: ...
+
+    def sigmoid(self, name: str, x: T) -> T: ...
+
+    def softmax(self, name: str, x: T) -> T: ...
+
+    def convert(self, name: str, x: T) -> T: ...
+
+    def split(self, x: T, count: int, axis: int) -> Sequence[T]: ...
+
+    def concat(self, parts: Sequence[T], axis: int) -> T: ...
+
+    def transpose(self, x: T) -> T: ...
+
+
+@dataclass(frozen=True)
+class Cache(Generic[T]):
+    keys: T  # [1, heads, head_dim, tokens]
+    values: T  # [1, heads, tokens, head_dim]
+
+
+@dataclass(frozen=True)
+class Placement(Generic[T]):
+    """Where a call's tokens stand: what each may see, and its rotary angles."""
+
+    mask: T
+    cos: T
+    signed_sin: T
+
+
+def residual_name(layer: int) -> str:
+    """The input of a layer, and so the edge between two shards."""
+    return f"residual.{layer}"
+
+
+def cache_names(layer: int) -> Cache[str]:
+    return Cache(f"{layer_name(layer)}.attn.k_cache", f"{layer_name(layer)}.attn.v_cache")
+
+
+def place(ops: Ops[T], spec: ModelSpec, context: int, mask: T, positions: T | None) -> Placement[T]:
+    """Each shard looks the angles up in its own copy of the tables, so nothing but the residual crosses an edge."""
+    cos, sin = (table.view(context, -1) for table in cos_sin(frequencies(spec), torch.arange(context)))
+    signs = torch.tensor([-1.0, 1.0]).repeat_interleave(spec.head_dim // 2)
+    return Placement(mask, ops.rows(ROPE, cos, positions), ops.rows(ROPE, sin * signs, positions))
+
+
+def run_layers(
+    ops: Ops[T], spec: ModelSpec, layers: range, x: T, placement: Placement[T], past: Sequence[Cache[T]]
+) -> tuple[T, list[Cache[T]]]:
+    """From tokens or a residual to logits or a residual, and each layer's new keys and values. `past` may be empty."""
+    if layers.start == 0:
+        x = ops.embed(residual_name(0), x)
+    caches = []
+    for number, index in enumerate(layers):
+        x, cache = run_layer(ops, spec, index, x, placement, past[number] if past else None)
+        caches.append(cache)
+    return run_head(ops, x) if layers.stop == spec.num_hidden_layers else x, caches
+
+
+def run_head(ops: Ops[T], x: T) -> T:
+    return ops.linear(LOGITS, ops.normalize(FINAL_NORM, x), HEAD)
+
+
+def run_layer(
+    ops: Ops[T], spec: ModelSpec, index: int, x: T, placement: Placement[T], past: Cache[T] | None
+) -> tuple[T, Cache[T]]:
+    attn, mlp = f"{layer_name(index)}.attn", f"{layer_name(index)}.mlp"
+    attended, cache = _attention(ops, spec, index, ops.normalize(f"{attn}.norm", x), placement, past)
+    x = ops.add(f"{attn}.residual", x, ops.linear(f"{attn}.o_proj", attended, f"{attn}.o_proj"))
+    normed = ops.normalize(f"{mlp}.norm", x)
+    # In a few layers a few channels reach thousands on the first token, and would leave the others two or three steps
+    # of a 16-bit range. They go through a small MLP of their own.
+    loud = ops.outliers.get(mlp, [])
+    ordinary = _mlp(ops, mlp, mlp, normed, Cut(silenced=loud), WHOLE)
+    if loud:
+        x = ops.add(f"{mlp}.residual", x, ordinary)
+    last = _mlp(ops, f"{mlp}.outliers", mlp, normed, Cut(loud), Cut(columns=loud)) if loud else ordinary
+    return ops.add(residual_name(index + 1), x, last), cache
+
+
+def _mlp(ops: Ops[T], name: str, mlp: str, x: T, inward: Cut, outward: Cut) -> T:
+    gate, up = (ops.linear(f"{name}.{part}", x, f"{mlp}.{part}", inward) for part in ("gate_proj", "up_proj"))
+    silu = ops.multiply(f"{name}.silu", gate, ops.sigmoid(f"{name}.sigmoid", gate))
+    return ops.linear(f"{name}.down_proj", ops.multiply(f"{name}.gated", silu, up), f"{mlp}.down_proj", outward)
+
+
+def _attention(
+    ops: Ops[T], spec: ModelSpec, index: int, x: T, placement: Placement[T], past: Cache[T] | None
+) -> tuple[T, Cache[T]]:
+    attn, names, width = f"{layer_name(index)}.attn", cache_names(index), spec.head_dim
+
+    def project(name: str, part: str, head: int, factor: float = 1.0) -> T:
+        return ops.linear(name, x, f"{attn}.{part}", Cut(slice(head * width, (head + 1) * width), factor=factor))
+
+    def rotate(name: str, head: T) -> T:
+        swapped = ops.concat(ops.split(head, 2, axis=3)[::-1], axis=3)
+        return ops.add(name, ops.multiply(name, head, placement.cos), ops.multiply(name, swapped, placement.signed_sin))
+
+    heads = range(spec.num_key_value_heads)
+    turned = [rotate(f"{attn}.k", project(f"{attn}.k", "k_proj", head)) for head in heads]
+    keys = [ops.transpose(ops.convert(names.keys, key)) for key in turned]
+    values = [ops.convert(names.values, project(f"{attn}.v", "v_proj", head)) for head in heads]
+    new = Cache(ops.concat(keys, axis=1), ops.concat(values, axis=1))
+    if past:
+        keys = [ops.concat(pair, axis=3) for pair in zip(ops.split(past.keys, len(heads), 1), keys, strict=True)]
+        values = [ops.concat(pair, axis=2) for pair in zip(ops.split(past.values, len(heads), 1), values, strict=True)]
+
+    attended = []
+    for head in range(spec.num_attention_heads):
+        name, group = f"{attn}.heads.{head}", head * len(heads) // spec.num_attention_heads
+        query = rotate(f"{name}.q", project(f"{name}.q", "q_proj", head, factor=width**-0.5))
+        masked = ops.add(f"{name}.masked", ops.matmul(f"{name}.scores", query, keys[group]), placement.mask)
+        attended.append(ops.matmul(f"{attn}.attended", ops.softmax(f"{name}.softmax", masked), values[group]))
+    return ops.concat(attended, axis=3), new

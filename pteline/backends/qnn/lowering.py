@@ -1,0 +1,76 @@
+"""Lowering one shard: its prefill and decode graphs go into one context binary, so that they can share weights."""
+
+from pathlib import Path
+
+from pteline.backends.qnn.compiler import Binary, compile_graphs, compile_options, read_binary
+from pteline.backends.qnn.graph import LOGITS, MASK, Cache, cache_names, place, residual_name, run_layers
+from pteline.backends.qnn.netlist import Netlist, Recorder, Wire
+from pteline.backends.sharding import SHARD_FILE, Shard
+from pteline.model.spec import ModelSpec
+from pteline.quant.simulation import QuantizedParts
+from pteline.records import Stored
+
+BINARY_FILE = "context.bin"
+CONTENTS_FILE = "contents.json"
+TOKENS = "tokens"
+POSITIONS = "positions"
+
+
+class LoweredShard(Stored):
+    """The graphs' inputs and outputs by stable name, each in the order in which the runtime binds them."""
+
+    binary: Binary
+    inputs: dict[str, list[str]]
+    outputs: dict[str, list[str]]
+
+
+def lower_shard(
+    out: Path,
+    spec: ModelSpec,
+    shard: Path,
+    soc: str,
+    ar_lengths: dict[str, int],
+    max_seq_len: int,
+    weight_sharing: bool,
+    qnn_sdk: str,
+) -> None:
+    """`qnn_sdk`, the compiler's version, is here to be part of the key."""
+    parts, layers = QuantizedParts(spec, shard), Shard.read(shard / SHARD_FILE).layers
+    graphs = {method: record_graph(parts, layers, length, max_seq_len) for method, length in ar_lengths.items()}
+    write_shard(out, graphs, compile_options(soc, parts.encodings.arithmetic == "float16", weight_sharing))
+
+
+def write_shard(out: Path, graphs: dict[str, Netlist], options: bytes) -> None:
+    (out / BINARY_FILE).write_bytes(compile_graphs(graphs, options))
+    binary = read_binary((out / BINARY_FILE).read_bytes(), options)
+    outputs = {}
+    for method, graph in graphs.items():
+        ours = {f"output_{name.replace('.', '_')}": name for name in graph.outputs}
+        outputs[method] = [ours[port.name] for port in binary.graphs[method].outputs]
+    inputs = {method: list(graph.inputs) for method, graph in graphs.items()}
+    LoweredShard(binary=binary, inputs=inputs, outputs=outputs).write(out / CONTENTS_FILE)
+
+
+def record_graph(parts: QuantizedParts, layers: range, length: int, context: int) -> Netlist:
+    """The graph that takes `length` tokens a call. If that is the whole context, it has no positions and no past."""
+    spec, ops, inputs = parts.spec, Recorder(parts), {}
+
+    def feed(name: str, *shape: int) -> Wire:
+        is_index = name in (TOKENS, POSITIONS)
+        inputs[name] = Wire(shape, None if is_index else ops.encoding(name), is_index=is_index)
+        return inputs[name]
+
+    x = feed(residual_name(layers.start), 1, 1, length, spec.hidden_size) if layers.start else feed(TOKENS, 1, length)
+    mask, width = feed(MASK, 1, 1, length, context), context - length
+    placement = place(ops, spec, context, mask, feed(POSITIONS, 1, length) if width else None)
+    heads, names = spec.num_key_value_heads, [cache_names(layer) for layer in layers]
+    past = [
+        Cache(feed(name.keys, 1, heads, spec.head_dim, width), feed(name.values, 1, heads, width, spec.head_dim))
+        for name in (names if width else [])
+    ]
+    x, caches = run_layers(ops, spec, layers, x, placement, past)
+    is_last = layers.stop == spec.num_hidden_layers
+    outputs = {LOGITS: ops.reshape(x, *x.shape[1:])} if is_last else {residual_name(layers.stop): x}
+    for name, cache in zip(names, caches, strict=True):
+        outputs |= {name.keys: cache.keys, name.values: cache.values}
+    return Netlist(ops.nodes, inputs, outputs)

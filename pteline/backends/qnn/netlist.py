@@ -1,0 +1,187 @@
+"""`Ops` that record QNN operators, with every tensor stamped from the table of encodings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from pteline.backends.qnn.graph import WHOLE, Cut
+from pteline.model.spec import EMBEDDING
+from pteline.quant.encodings import BLOCK_MULTIPLES, StaticEncoding
+from pteline.quant.simulation import QuantizedParts
+
+Array = numpy.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class ChannelScales:
+    """One scale for each entry of the last axis; with `multiples` [channels, blocks], a whole factor for each block."""
+
+    bits: int
+    scales: Array
+    multiples: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Wire:
+    shape: tuple[int, ...]
+    encoding: StaticEncoding | ChannelScales | None = None
+    data: Array | None = None  # of a constant
+    is_index: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    kind: str
+    inputs: Sequence[Wire]
+    outputs: Sequence[Wire]
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Netlist:
+    nodes: list[Node]
+    inputs: dict[str, Wire]
+    outputs: dict[str, Wire]
+
+
+class Recorder:
+    def __init__(self, parts: QuantizedParts) -> None:
+        self.parts = parts
+        self.outliers: Mapping[str, list[int]] = parts.encodings.outliers
+        self.nodes: list[Node] = []
+        self._is_float = parts.encodings.arithmetic == "float16"
+
+    def encoding(self, name: str) -> StaticEncoding | None:
+        return None if self._is_float else self.parts.encodings.ranges[name]
+
+    def _emit(self, kind: str, inputs: Sequence[Wire], shape: Sequence[int], encoding: Any, **parameters: Any) -> Wire:
+        self.nodes.append(Node(kind, inputs, [Wire(tuple(shape), encoding)], parameters))
+        return self.nodes[-1].outputs[0]
+
+    def _gather(self, table: Wire, indices: Wire) -> Wire:
+        rows = self._emit(
+            "Gather", [table, indices], indices.shape + table.shape[1:], table.encoding, axis=numpy.int32(0)
+        )
+        return self.reshape(rows, 1, *indices.shape, prod(table.shape[1:]))
+
+    def reshape(self, x: Wire, *shape: int) -> Wire:
+        return self._emit("Reshape", [x], shape, x.encoding)
+
+    def embed(self, name: str, tokens: Wire) -> Wire:
+        if self._is_float:
+            return self._gather(_constant(self.parts.weight(EMBEDDING), None), tokens)
+        # The NPU looks up only in tables with one scale, so a row's codes and its scale are looked up apart.
+        codes, scales = self.parts.codes_and_scales(EMBEDDING)
+        narrow, wide = (
+            StaticEncoding(bits=bits, scale=2.0 ** (8 - bits), zero_point=2 ** (bits - 1)) for bits in (8, 16)
+        )
+        rows = self._gather(Wire(tuple(codes.shape), narrow, (codes.view(torch.uint8) ^ 0x80).numpy()), tokens)
+        grid = StaticEncoding(bits=16, scale=float(scales.max()) / 65535, zero_point=0)
+        # As a long table of one column, QAIRT 2.49 compiles this wrongly at AR lengths of 128 and 256.
+        factors = self._gather(_constant(scales.flatten(), grid), tokens)
+        rows = self._emit("Convert", [rows], rows.shape, wide)
+        product = self._emit(
+            "ElementWiseMultiply", [rows, factors], rows.shape, _widened(self.parts.encodings.ranges[name])
+        )
+        return self.convert(name, product)
+
+    def rows(self, name: str, table: Tensor, positions: Wire | None) -> Wire:
+        if positions is None:
+            return _constant(table[None, None], self.encoding(name))
+        return self._gather(_constant(table, self.encoding(name)), positions)
+
+    def linear(self, name: str, x: Wire, part: str, cut: Cut = WHOLE) -> Wire:
+        weight, bias = self._filter(part, cut), cut.of_bias(self.parts.bias(part))
+        inputs = [x, weight] if bias is None else [x, weight, _bias(bias, x, weight)]
+        ones = numpy.ones(2, numpy.uint32)
+        settings = {"stride": ones, "dilation": ones, "pad_amount": numpy.zeros((2, 2), numpy.uint32)}
+        shape = (*x.shape[:3], weight.shape[3])
+        return self._emit("Conv2d", inputs, shape, self.encoding(name), **settings, group=numpy.uint32(1))
+
+    def _filter(self, part: str, cut: Cut) -> Wire:
+        if self._is_float:
+            return _constant((cut.of(self.parts.weight(part)) * cut.factor).T[None, None], None)
+        (codes, scales), grid = self.parts.codes_and_scales(part), self.parts.encodings.weights[part]
+        units = scales.amax(1, keepdim=True) / (BLOCK_MULTIPLES if grid.group_size else 1)
+        multiples, bits = (scales / units).round().byte(), grid.bits
+        if grid.group_size and cut.columns:  # single columns of a block; a code times its multiple fits 8 bits
+            codes, bits = codes * multiples.char().repeat_interleave(grid.group_size, 1), 8
+        blocks = multiples[cut.rows].numpy() if grid.group_size and not cut.columns else None
+        matrix = cut.of(codes).T.numpy()
+        return Wire(
+            (1, 1, *matrix.shape), ChannelScales(bits, (units[cut.rows, 0] * cut.factor).numpy(), blocks), matrix
+        )
+
+    def normalize(self, name: str, x: Wire) -> Wire:
+        width, grid = x.shape[3], self.encoding(name)
+        unit = grid and StaticEncoding(bits=grid.bits, scale=1 / grid.top, zero_point=0)
+        inputs = [x, _constant(torch.ones(width), unit), _constant(torch.zeros(width), unit)]
+        epsilon = numpy.float32(self.parts.spec.rms_norm_eps)
+        return self._emit("RmsNorm", inputs, x.shape, grid, epsilon=epsilon, axes=numpy.array([3], numpy.uint32))
+
+    def add(self, name: str, a: Wire, b: Wire) -> Wire:
+        return self._emit("ElementWiseAdd", [a, b], a.shape, self.encoding(name))
+
+    def multiply(self, name: str, a: Wire, b: Wire) -> Wire:
+        return self._emit("ElementWiseMultiply", [a, b], a.shape, self.encoding(name))
+
+    def matmul(self, name: str, a: Wire, b: Wire) -> Wire:
+        return self._emit("MatMul", [a, b], (*a.shape[:3], b.shape[3]), self.encoding(name))
+
+    def sigmoid(self, name: str, x: Wire) -> Wire:
+        return self._emit("Sigmoid", [x], x.shape, self.encoding(name))
+
+    def softmax(self, name: str, x: Wire) -> Wire:
+        return self._emit("Softmax", [x], x.shape, self.encoding(name), axis=numpy.uint32(3))
+
+    def convert(self, name: str, x: Wire) -> Wire:
+        return x if x.encoding == self.encoding(name) else self._emit("Convert", [x], x.shape, self.encoding(name))
+
+    def split(self, x: Wire, count: int, axis: int) -> Sequence[Wire]:
+        if count == 1:
+            return [x]
+        size = x.shape[axis] // count
+        pieces = [Wire(_resized(x.shape, axis, size), x.encoding) for _ in range(count)]
+        cuts = numpy.arange(size, x.shape[axis], size, dtype=numpy.uint32)
+        self.nodes.append(Node("Split", [x], pieces, {"split_index": cuts, "axis": numpy.uint32(axis)}))
+        return pieces
+
+    def concat(self, parts: Sequence[Wire], axis: int) -> Wire:
+        if len(parts) == 1:
+            return parts[0]
+        shape = _resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        return self._emit("Concat", parts, shape, parts[0].encoding, axis=numpy.uint32(axis))
+
+    def transpose(self, x: Wire) -> Wire:
+        order = (0, 1, 3, 2)
+        shape = [x.shape[axis] for axis in order]
+        return self._emit("Transpose", [x], shape, x.encoding, perm=numpy.array(order, numpy.uint32))
+
+
+def _constant(values: Tensor, grid: StaticEncoding | None) -> Wire:
+    if grid is None:
+        return Wire(tuple(values.shape), None, values.numpy())
+    codes = (values / grid.scale + grid.zero_point).round().clamp(0, grid.top)
+    return Wire(tuple(values.shape), grid, codes.numpy().astype(f"uint{grid.bits}"))
+
+
+def _bias(bias: Tensor, x: Wire, weight: Wire) -> Wire:
+    if not isinstance(x.encoding, StaticEncoding) or not isinstance(weight.encoding, ChannelScales):
+        return _constant(bias, None)
+    # The accumulator's own scale, unless the bias would overflow 32 bits in it.
+    scales = numpy.maximum(weight.encoding.scales * x.encoding.scale, bias.abs().numpy() / 2**30)
+    return Wire(tuple(bias.shape), ChannelScales(32, scales), (bias.numpy() / scales).round().astype(numpy.int32))
+
+
+def _widened(grid: StaticEncoding) -> StaticEncoding:
+    steps = 65535 // grid.top
+    return StaticEncoding(bits=16, scale=grid.scale / steps, zero_point=grid.zero_point * steps)
+
+
+def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -1,0 +1,120 @@
+"""The NPU's graph in float arithmetic, with each result rounded as the NPU stores it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pteline.backends.qnn.graph import MASK, WHOLE, Cut, place, residual_name, run_head, run_layer
+from pteline.model.decoder import Parts
+from pteline.model.spec import EMBEDDING, ModelSpec
+from pteline.quant.encodings import Encodings
+from pteline.quant.simulation import QuantizedParts
+from pteline.runtime.hybrid import HIDDEN
+
+Rounding = Callable[[str, Tensor], Tensor]
+
+
+def no_rounding(name: str, x: Tensor) -> Tensor:
+    return x
+
+
+def _rounding_of(encodings: Encodings) -> Rounding:
+    """Works in place, on results that nothing else holds yet."""
+
+    def to_half(name: str, x: Tensor) -> Tensor:
+        return x.half().float()
+
+    def to_range(name: str, x: Tensor) -> Tensor:
+        grid = encodings.ranges[name]
+        return x.div_(grid.scale).round_().clamp_(-grid.zero_point, grid.top - grid.zero_point).mul_(grid.scale)
+
+    return to_half if encodings.arithmetic == "float16" else to_range
+
+
+class Simulator:
+    """`Ops` on tensors. It keeps the weights that it has read until `forget` is called."""
+
+    def __init__(self, parts: Parts, rounding: Rounding, outliers: Mapping[str, list[int]]) -> None:
+        self.outliers = outliers
+        self.parts = parts
+        self.round = rounding
+        self._weights: dict[str, tuple[Tensor, Tensor | None]] = {}
+
+    def forget(self) -> None:
+        self._weights.clear()
+
+    def _read(self, part: str) -> tuple[Tensor, Tensor | None]:
+        if part not in self._weights:
+            self._weights[part] = self.parts.weight(part), self.parts.bias(part)
+        return self._weights[part]
+
+    def embed(self, name: str, tokens: Tensor) -> Tensor:
+        return self.round(name, self._read(EMBEDDING)[0][tokens][None])
+
+    def rows(self, name: str, table: Tensor, positions: Tensor | None) -> Tensor:
+        return self.round(name, (table[None].clone() if positions is None else table[positions])[None])
+
+    def linear(self, name: str, x: Tensor, part: str, cut: Cut = WHOLE) -> Tensor:
+        weight, bias = self._read(part)
+        piece = cut.of(weight)
+        return self.round(
+            name, functional.linear(x, piece if cut.factor == 1 else piece * cut.factor, cut.of_bias(bias))
+        )
+
+    def normalize(self, name: str, x: Tensor) -> Tensor:
+        return self.round(name, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.parts.spec.rms_norm_eps))
+
+    def add(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        return self.round(name, a + b)
+
+    def multiply(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        return self.round(name, a * b)
+
+    def matmul(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        return self.round(name, a @ b)
+
+    def sigmoid(self, name: str, x: Tensor) -> Tensor:
+        return self.round(name, x.sigmoid())
+
+    def softmax(self, name: str, x: Tensor) -> Tensor:
+        return self.round(name, x.softmax(-1))
+
+    def convert(self, name: str, x: Tensor) -> Tensor:
+        return self.round(name, x.clone())
+
+    def split(self, x: Tensor, count: int, axis: int) -> Sequence[Tensor]:
+        return x.chunk(count, axis)
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(parts), axis)
+
+    def transpose(self, x: Tensor) -> Tensor:
+        return x.mT
+
+
+def simulator_of(spec: ModelSpec, quantized: Path, rounding: Rounding | None = None) -> Simulator:
+    parts = QuantizedParts(spec, quantized)
+    return Simulator(parts, rounding or _rounding_of(parts.encodings), parts.encodings.outliers)
+
+
+@torch.no_grad()
+def simulate(
+    ops: Simulator, windows: list[list[int]], on_layer: Callable[[int, int], None] = lambda done, total: None
+) -> Callable[[int, slice], Tensor]:
+    """Run windows with one layer in memory at a time. The result gives the logits of a window at some positions."""
+    spec = ops.parts.spec
+    residuals = [ops.embed(residual_name(0), torch.tensor([window])) for window in windows]
+    placements = {
+        length: place(ops, spec, length, ops.convert(MASK, torch.full((length, length), HIDDEN).triu(1)), None)
+        for length in set(map(len, windows))
+    }
+    for index in range(spec.num_hidden_layers):
+        ops.forget()
+        for number, x in enumerate(residuals):
+            residuals[number], _ = run_layer(ops, spec, index, x, placements[x.shape[2]], None)
+        on_layer(index + 1, spec.num_hidden_layers)
+    ops.forget()
+    return lambda number, positions: run_head(ops, residuals[number][:, :, positions])[0, 0]

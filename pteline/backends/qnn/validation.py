@@ -1,0 +1,136 @@
+"""validate for Qualcomm: quality from the simulation, which a spot check on the emulator ties to the compiled file."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pteline.backends.qnn.audit import audit_encodings
+from pteline.backends.qnn.options import DELEGATE_ID
+from pteline.backends.qnn.sdk import load_sdk
+from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulator_of
+from pteline.backends.qnn.spot_check import PROMPT, SpotCheck, answer_length, shared_length, spot_check
+from pteline.checkpoint.reader import Checkpoint
+from pteline.checkpoint.tokenizer import TOKENIZER_FILE
+from pteline.evaluation.checks import agrees_in_snr, no_problems
+from pteline.evaluation.ladder import LogitsOf, compare, reference_logits, streamed
+from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements, Score
+from pteline.evaluation.metrics import Scorer, Window
+from pteline.evaluation.reference import read_reference
+from pteline.evaluation.yardstick import score_logits, yardstick_windows
+from pteline.model.decoder import Parts
+from pteline.model.spec import ModelSpec, parameter_count
+from pteline.process.progress import report_progress
+from pteline.runtime.contracts import static_runner_objections
+from pteline.runtime.kv_updaters import UPDATERS
+from pteline.runtime.program import ProgramSummary, summarize
+from pteline.runtime.session import load_program, static_model
+from pteline.runtime.stock import tokenizer_problem
+from pteline.store.bundle import MODEL_FILE
+
+_EMULATOR_NOTE = (
+    "Qualcomm's emulator is too slow to score the whole text, so quality comes from the simulation, and the emulator "
+    "is checked against that. The stock qnn_llama_runner was not run; the file was checked against its contract."
+)
+_TWIN_NOTE = (
+    "The emulator cannot load shared weights, so it ran a twin: the same graphs, compiled again without sharing. "
+    "model.pte itself was checked for its methods, signatures and encodings."
+)
+
+
+@torch.no_grad()
+def measure(
+    out: Path,
+    checkpoint: Checkpoint,
+    kv_updater: str,
+    reference: Path,
+    quantized: Path,
+    model: Path,
+    twin: Path | None = None,
+) -> None:
+    (tokens, states), spec, tokenizer = read_reference(reference), checkpoint.spec, checkpoint.tokenizer()
+    windows = [Window.second_half(window) for window in tokens]
+    expected = reference_logits(checkpoint, states, windows)
+    float_score = compare(expected, streamed(Parts(spec, checkpoint.weights()), windows), windows)
+    simulation = compare(expected, _simulated(simulator_of(spec, quantized), windows), windows)
+    del expected
+    report_progress(1, 4)
+
+    program = summarize(model / MODEL_FILE)
+    checks = _file_checks(model / MODEL_FILE, program, twin and twin / MODEL_FILE)
+    problem = tokenizer_problem(checkpoint.folder / TOKENIZER_FILE)
+    checks.append(no_problems("tokenizer", [problem] if problem else [], "ExecuTorch reads the tokenizer", "tokenizer"))
+    load_sdk()
+    graphs = static_model(load_program((twin or model) / MODEL_FILE))
+    seen = spot_check(graphs, UPDATERS[kv_updater], tokenizer, tokens, answer_length(parameter_count(spec)))
+    report_progress(3, 4)
+    notes = [_EMULATOR_NOTE, *([_TWIN_NOTE] if twin else [])]
+    if seen.modes_compared:
+        shared, count = shared_length(*seen.answers.values()), len(seen.answers["kv"])
+        notes.append(f"On the emulator, hybrid and kv mode share the first {shared} of {count} greedy tokens.")
+    Measurements(
+        float_graph=float_score,
+        simulation=simulation,
+        host=None,
+        build_checks=checks + _emulator_checks(seen, spec, quantized),
+        program=program,
+        answers=[
+            Answer(prompt=f"{PROMPT} ({mode} mode)", text=tokenizer.decode(answer))
+            for mode, answer in seen.answers.items()
+        ],
+        notes=notes,
+    ).write(out / MEASUREMENTS_FILE)
+    checkpoint.check_unchanged()
+
+
+def score_simulation(
+    quantized: Path, checkpoint: Checkpoint, tokens: list[int], window_tokens: int, count: int
+) -> Score:
+    windows = yardstick_windows(tokens, window_tokens, count)
+    return score_logits(checkpoint, windows, _simulated(simulator_of(checkpoint.spec, quantized), windows))
+
+
+def _simulated(simulator: Simulator, windows: list[Window]) -> LogitsOf:
+    logits_of = simulate(simulator, [window.tokens for window in windows])
+    return lambda index: logits_of(index, windows[index].scored)
+
+
+def _file_checks(model: Path, program: ProgramSummary, twin: Path | None) -> list[Check]:
+    audit, methods = audit_encodings(model), program.methods
+    on_cpu = [f"{name} runs {kernel} on the CPU" for name, method in methods.items() for kernel in method.kernel_calls]
+    calls = ", ".join(f"{method.delegate_calls[DELEGATE_ID]} in {name}" for name, method in methods.items())
+    equal = f"each of the {len(audit.tensors)} caches, edges and other shared tensors has one encoding in every graph"
+    checks = [
+        no_problems("shared_encodings", audit.mismatches, equal),
+        no_problems("delegation", on_cpu, f"nothing runs on the CPU; the delegate calls are {calls}"),
+        no_problems("runner_contract", static_runner_objections(program), "the signatures fit qnn_llama_runner"),
+    ]
+    if twin:
+        other = summarize(twin)
+        same = (other.methods, other.metadata, audit_encodings(twin)) == (methods, program.metadata, audit)
+        problems = [] if same else ["the twin's signatures or encodings differ from those of model.pte"]
+        checks.append(no_problems("twin", problems, "the twin has the signatures and encodings of model.pte"))
+    return checks
+
+
+def _emulator_checks(seen: SpotCheck, spec: ModelSpec, quantized: Path) -> list[Check]:
+    def logits_in(simulator: Simulator) -> Tensor:
+        logits_of = simulate(simulator, [trace.tokens for trace in seen.traces])
+        return torch.cat([logits_of(index, slice(None)) for index in range(len(seen.traces))])
+
+    simulated = logits_in(simulator_of(spec, quantized))
+    rounding = _difference(simulated, logits_in(simulator_of(spec, quantized, no_rounding))).snr_db
+    parity = _difference(simulated, torch.cat([trace.logits for trace in seen.traces]))
+    checks = [agrees_in_snr("simulation_parity", "the emulator and the simulation", parity, rounding)]
+    if seen.modes_compared:
+        hybrid, kv = seen.modes_compared
+        checks.append(
+            agrees_in_snr("hybrid_parity", "hybrid and kv mode", _difference(hybrid.logits, kv.logits), rounding)
+        )
+    return checks
+
+
+def _difference(expected: Tensor, actual: Tensor) -> Score:
+    scorer = Scorer()
+    scorer.add(expected, actual, expected.argmax(-1).tolist())
+    return scorer.score()

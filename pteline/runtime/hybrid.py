@@ -1,0 +1,111 @@
+"""Driving static graphs as qnn_llama_runner does: a prompt in padded chunks of N, then one token a call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy
+import torch
+from torch import Tensor
+
+from pteline.runtime.contracts import check_room
+from pteline.runtime.kv_updaters import Array, KvUpdater, along
+
+HIDDEN = -65535.0  # in a float mask
+_TOKEN_AXES = (-1, -2)  # of keys, and of values
+
+Method = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class StaticModel:
+    decode: Method
+    prefill: Method | None
+    prefill_length: int
+    context: int
+    layers: int
+    heads: int
+    head_dim: int
+    token_dtype: str = "int32"
+    mask_dtype: str = "float32"
+    cache_dtype: str = "float32"
+    logits_scale: float = 1.0
+    logits_zero_point: int = 0
+
+
+def attention_mask(length: int, context: int, past: slice, dtype: str) -> Array:
+    """[1, 1, length, context]. The past takes the first columns, and the call's own tokens the last `length`."""
+    visible = numpy.zeros((1, 1, length, context), bool)
+    visible[..., past] = True
+    visible[..., context - length :] = numpy.tri(length, dtype=bool)
+    shown, hidden = (0.0, HIDDEN) if dtype == "float32" else (numpy.iinfo(dtype).max, 0)
+    return numpy.where(visible, shown, hidden).astype(dtype)
+
+
+class HybridSession:
+    def __init__(self, model: StaticModel, updater: type[KvUpdater], use_prefill: bool = True) -> None:
+        self.model = model
+        self.context = model.context
+        self.position = 0
+        self._updater = updater
+        self._prefill = model.prefill if use_prefill else None
+        self._past: list[KvUpdater] = []
+        # The last call's keys and values wait here, since the next call's graph decides the width of their window.
+        self._newest: list[Array] = []
+
+    @property
+    def longest_stock_prompt(self) -> int:
+        return (self._prefill and self.context - self.model.prefill_length) or self.context - 1
+
+    def reset(self) -> None:
+        self.position, self._past, self._newest = 0, [], []
+
+    def feed(self, tokens: list[int]) -> Tensor:
+        return self.feed_all(tokens, keep=1)[0]
+
+    def feed_all(self, tokens: list[int], keep: int | None = None) -> Tensor:
+        """The logits after each token, or after each of the last `keep`."""
+        check_room(self.position + len(tokens), self.context)
+        is_prompt, rows = self.position == 0 or len(tokens) > 1, []
+        while tokens:
+            # Near the end of the context the past outgrows the prefill graph's window.
+            if self._prefill and is_prompt and self.position <= self.context - self.model.prefill_length:
+                method, length = self._prefill, self.model.prefill_length
+            else:
+                method, length = self.model.decode, 1
+            rows.append(self._call(method, length, tokens[:length])[-(keep or length) :].copy())
+            tokens = tokens[length:]
+        codes = torch.from_numpy(numpy.concatenate(rows)[-(keep or 0) :].astype(numpy.float32))
+        return (codes - self.model.logits_zero_point) * self.model.logits_scale
+
+    def _call(self, method: Method, length: int, tokens: list[int]) -> Array:
+        model, count = self.model, len(tokens)
+        past = self._arranged(self.context - length) if length < self.context else []
+        inputs = [
+            numpy.array([tokens + [0] * (length - count)], model.token_dtype),
+            attention_mask(length, self.context, past[0].filled if past else slice(0), model.mask_dtype),
+        ]
+        if past:
+            inputs.append(numpy.arange(self.position, self.position + length, dtype=numpy.int32)[None])
+            inputs += [layer for cache in past for layer in cache.window]
+        logits, *new = (tensor.numpy() for tensor in method([torch.from_numpy(array) for array in inputs]))
+        halves = (new[: model.layers], new[model.layers :])
+        self._newest = [
+            along(numpy.stack(half), axis, slice(count)) for half, axis in zip(halves, _TOKEN_AXES, strict=True)
+        ]
+        self.position += count
+        return logits[0, :count]
+
+    def _arranged(self, width: int) -> list[KvUpdater]:
+        """Keys and values in windows of `width`. They are copied only when the graph changes."""
+        model, before = self.model, self._past
+        if not before or before[0].width != width:
+            outer = (model.layers, 1, model.heads)
+            shapes = ((*outer, model.head_dim, width), (*outer, width, model.head_dim))
+            self._past = [
+                self._updater(s, model.cache_dtype, axis) for s, axis in zip(shapes, _TOKEN_AXES, strict=True)
+            ]
+            for cache, old in zip(self._past, before, strict=False):
+                cache.append(old.contents)
+        for cache, new in zip(self._past, self._newest, strict=False):
+            cache.append(new)
+        return self._past

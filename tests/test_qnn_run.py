@@ -1,0 +1,100 @@
+"""A Qualcomm target from the command line."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from project import CONFIG, NPU_CONFIG, STAGES, Project, finish, needs_npu, reused, wait_until
+from tiny import edit_tensors, save_tiny
+
+pytestmark = needs_npu()
+
+
+@pytest.fixture
+def npu(made_once, tmp_path):
+    """A copy of a project that has published a hybrid, weight-shared file in two shards."""
+
+    def build(folder):
+        shutil.copytree(made_once("checkpoint", save_tiny), folder / "checkpoint")
+        (folder / "pteline.yaml").write_text(NPU_CONFIG)
+        finished = Project(folder).call("run", "pteline.yaml", "--json")
+        assert (json.loads(finished.stdout)["targets"]["npu"]["status"], finished.stderr) == ("published", "")
+
+    return Project(shutil.copytree(made_once("npu", build), tmp_path / "my copy"), "npu")
+
+
+def test_the_bundle_says_what_ran_and_what_did_not(npu):
+    described = npu.json("inspect", npu.releases)
+    manifest, (report,) = described["manifest"], npu.releases.glob("*/report.html")
+    assert manifest["versions"]["qnn_sdk"].startswith("2.49")
+    assert {name: runner["accepts"] for name, runner in described["runners"].items()} == {
+        "TextLLMRunner": False,
+        "qnn_llama_runner": True,
+    }
+    places = {row["tensor"]: len(row["places"]) for row in described["shared_encodings"]["tensors"]}
+    assert (places["the V cache of layer 1"], places["the edge after shard 1"]) == (4, 4)
+    assert described["shared_encodings"]["status"] == "passed"
+    assert [rung["status"] for rung in manifest["measurements"]["rungs"]][-2:] == ["passed", "not run"]
+    assert "it ran a twin" in report.read_text() and "share the first 16 of 16 greedy tokens" in report.read_text()
+
+
+def test_generate_and_eval_find_their_stand_ins_or_say_how_to(npu, tmp_path):
+    arguments = ("--raw", "--prompt", "~" * 85, "--max-new-tokens", 4)
+    hybrid = npu.call("generate", npu.releases, *arguments)
+    assert "85 prompt tokens, 4 generated; load" in hybrid.stderr and "decode" in hybrid.stderr
+    assert "twin" in hybrid.stderr and "takes 80 tokens at most" in hybrid.stderr
+    other = npu.json("generate", npu.releases, *arguments, "--model-mode", "kv", "--kv-updater", "shift_pointer")
+    assert other["longest_stock_prompt"] == 95 and len(other["outputs"][0]["tokens"]) == 4
+    assert "context of 96" in npu.call("generate", npu.releases, "--prompt", "~" * 96, expect=2).stderr
+    score = npu.json("eval", npu.releases, "--text", "pteline.yaml", "--model", "checkpoint")
+    assert score["simulated"] and 0 < score["kl"] < 0.01
+
+    away = shutil.copytree(npu.releases, tmp_path / "away")
+    elsewhere = ("--workspace", tmp_path / "empty")
+    assert "weight_sharing: false" in npu.call("generate", away, *arguments, *elsewhere, expect=2).stderr
+    scoring = ("eval", away, "--text", "pteline.yaml", "--model", "checkpoint", *elsewhere)
+    assert "--workspace that built it" in npu.call(*scoring, expect=2).stderr
+
+
+def test_another_soc_ar_length_or_shard_count_reuses_calibrate_and_quantize(npu):
+    for change in ("soc=SM8750", "prefill_ar_len=32", "num_sharding=1", "max_seq_len=128", "model_mode=kv"):
+        cached = reused(npu.plan("--set", f"targets.npu.{change}"))
+        assert cached[:2] == ["calibrate", "quantize"] and "lower" not in cached
+    # The twin that was validated is this very file.
+    assert reused(npu.plan("--set", "targets.npu.weight_sharing=false")) == STAGES[:4]
+
+
+def test_a_shard_that_fails_reruns_alone(npu):
+    longer = ("--set", "targets.npu.prefill_ar_len=32")
+    process = npu.start("stage", "lower", "pteline.yaml", "--json", *longer)
+    wait_until(lambda: len(list(npu.workspace.glob("logs/*/lower-npu-part-1.log"))) == 2)
+    worker = wait_until(lambda: next((p for p in npu.processes() if "pteline.process.worker" in p.cmdline()), None))
+    worker.send_signal(signal.SIGSEGV)
+    assert "lower npu part-1 crashed" in finish(process, expect=1).stderr
+    logs = Path(npu.json("stage", "lower", "pteline.yaml", *longer)["logs"])
+    assert sorted(log.stem for log in logs.iterdir()) == ["lower-npu-assembly", "lower-npu-part-1"]
+
+
+def test_a_file_that_does_not_compute_its_simulation_is_rejected(npu):
+    shard = npu.artifact("shard npu part-2")
+    edit_tensors(shard.folder / "layers.1.safetensors", lambda t: t["layers.1.mlp.down_proj.scales"].mul_(1.2))
+    npu.reseal(shard)
+    built = npu.build_here("validate npu gates")
+    verdict = json.loads((built["validate npu gates"] / "validation.json").read_text())
+    assert verdict["cause"] == "lower" and "the emulator and the simulation agree to" in verdict["message"]
+
+
+def test_without_the_compiler_doctor_and_plan_explain_and_other_targets_run(published):
+    (published.folder / "pteline.yaml").write_text(CONFIG + NPU_CONFIG.partition("targets:\n")[2])
+    lacking = {"QNN_SDK_ROOT": str(published.folder / "no sdk")}
+    checks = {check["name"]: check for check in published.json("doctor", **lacking)["checks"]}
+    assert not checks["qnn"]["usable"] and "QNN_SDK_ROOT" in checks["qnn"]["detail"]
+    assert (
+        "libQnnHtp.so is missing" in published.json("plan", "pteline.yaml", **lacking)["targets"]["npu"]["unavailable"]
+    )
+    targets = published.json("run", "pteline.yaml", expect=1, **lacking)["targets"]
+    assert (targets["cpu"]["status"], targets["npu"]["status"]) == ("published", "failed")
+    assert (targets["npu"]["error"]["kind"], list(targets["npu"]["stages"])) == ("unavailable", STAGES)
