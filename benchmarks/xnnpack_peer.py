@@ -1,41 +1,15 @@
-"""ExecuTorch's own `export_llm`, set up for a Hugging Face Llama checkpoint.
-
-The wheel lacks the `params` files and its weight converters need torchtune, so both are made here.
-"""
+"""ExecuTorch's own `export_llm`, at 8da4w."""
 
 import json
 import sys
 from pathlib import Path
 
-_LAYER_NAMES = {
-    "self_attn.q_proj": "attention.wq",
-    "self_attn.k_proj": "attention.wk",
-    "self_attn.v_proj": "attention.wv",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-}
+from meta_checkpoint import write_meta_checkpoint
 
 
 def export_command(checkpoint: Path, folder: Path, context: int = 1024, chunk: int = 512) -> list[str]:
     """Prepare the peer's inputs in `folder`, and return the command that writes `folder/peer.pte`."""
-    config = json.loads((checkpoint / "config.json").read_text())
-    folder.mkdir(parents=True, exist_ok=True)
-    _convert_weights(checkpoint, config, folder / "weights.pth")
-    params = {
-        "dim": config["hidden_size"],
-        "hidden_dim": config["intermediate_size"],
-        "n_heads": config["num_attention_heads"],
-        "n_kv_heads": config["num_key_value_heads"],
-        "n_layers": config["num_hidden_layers"],
-        "norm_eps": config["rms_norm_eps"],
-        "rope_theta": float(config["rope_theta"]),
-        "vocab_size": config["vocab_size"],
-    }
-    (folder / "params.json").write_text(json.dumps(params))
+    config = write_meta_checkpoint(checkpoint, folder)
     settings = {
         "base": {
             "model_class": "smollm2",
@@ -51,26 +25,3 @@ def export_command(checkpoint: Path, folder: Path, context: int = 1024, chunk: i
     (folder / "export.yaml").write_text(json.dumps(settings))
     module = "executorch.extension.llm.export.export_llm"
     return [sys.executable, "-m", module, "--config", str(folder / "export.yaml")]
-
-
-def _convert_weights(checkpoint: Path, config: dict, destination: Path) -> None:
-    import torch
-    from safetensors.torch import load_file
-
-    source = load_file(checkpoint / "model.safetensors")
-    embedding = source["model.embed_tokens.weight"]
-    converted = {
-        "tok_embeddings.weight": embedding,
-        "norm.weight": source["model.norm.weight"],
-        "output.weight": source.get("lm_head.weight", embedding),
-    }
-    rotated_heads = {"attention.wq": config["num_attention_heads"], "attention.wk": config["num_key_value_heads"]}
-    for layer in range(config["num_hidden_layers"]):
-        for theirs, metas in _LAYER_NAMES.items():
-            weight = source[f"model.layers.{layer}.{theirs}.weight"]
-            if metas in rotated_heads:
-                # Meta's RoPE pairs neighbouring channels; Hugging Face's pairs the two halves of a head.
-                halves = weight.view(rotated_heads[metas], 2, -1, weight.shape[1])
-                weight = halves.transpose(1, 2).reshape(weight.shape)
-            converted[f"layers.{layer}.{metas}.weight"] = weight
-    torch.save(converted, destination)

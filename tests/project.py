@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,7 @@ from pteline.pipeline.build import build
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.graph import steps_of
 from pteline.pipeline.request import prepare
+from pteline.runtime.kernels import load_kernels
 from pteline.store.workspace import Workspace
 
 STAGES = ["calibrate", "quantize", "shard", "lower", "validate", "publish"]
@@ -112,6 +114,8 @@ class Project:
 
     def build_here(self, last, *overrides):
         """Run the steps up to the one labelled `last` in this process, which saves each child's imports."""
+        load_kernels()
+        import_module("executorch.extension.llm.runner")  # for later tests; it must precede Qualcomm's libraries
         store, artifacts = Workspace(self.workspace).artifacts, {}
         for step in steps_of(self.request(*overrides)):
             key = step.key(artifacts)

@@ -78,6 +78,13 @@ def test_a_shard_that_fails_reruns_alone(npu):
     assert sorted(log.stem for log in logs.iterdir()) == ["lower-npu-assembly", "lower-npu-part-1"]
 
 
+def test_compiling_again_gives_the_same_release(npu):
+    for label in ("lower npu part-2", "validate npu twin-part-1"):
+        shutil.rmtree(npu.artifact(label).folder.parent)
+    target = npu.stage("publish")
+    assert (target["version"], reused(target)) == (1, ["calibrate", "quantize", "shard", "publish"])
+
+
 def test_a_file_that_does_not_compute_its_simulation_is_rejected(npu):
     shard = npu.artifact("shard npu part-2")
     edit_tensors(shard.folder / "layers.1.safetensors", lambda t: t["layers.1.mlp.down_proj.scales"].mul_(1.2))

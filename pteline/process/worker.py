@@ -1,6 +1,7 @@
 """Runs one function. The call arrives as JSON on standard input; messages leave as JSON lines on standard output."""
 
 import contextlib
+import faulthandler
 import gc
 import json
 import os
@@ -31,6 +32,7 @@ def main() -> None:
         print(json.dumps(to_jsonable_python(message)), file=channel, flush=True)
 
     add_listener(send)
+    faulthandler.enable()  # so that the log says where a native crash happened
     with contextlib.suppress(OSError):
         # When memory runs out, Linux should kill this process and spare the one that can explain it.
         Path("/proc/self/oom_score_adj").write_text("800")

@@ -4,6 +4,7 @@ ExecuTorch's own route traces a graph and runs some eighty Python passes to arri
 """
 
 import contextlib
+import ctypes
 import hashlib
 from collections.abc import Iterator, Mapping
 from importlib import import_module
@@ -23,6 +24,7 @@ _native: Any = import_module("executorch.backends.qualcomm.python.PyQnnManagerAd
 
 _PARAMETER_TYPES = {"uint32": "UINT_32", "int32": "INT_32", "float32": "FLOAT_32"}
 _PORT_TYPES = {"UFIXED_POINT_8": "uint8", "UFIXED_POINT_16": "uint16", "INT_32": "int32", "FLOAT_32": "float32"}
+_M_PERTURB = -6
 _SIGNATURE = slice(4, 12)  # in the header that ExecuTorch puts before the binary
 
 
@@ -67,7 +69,7 @@ def compile_options(soc: str, is_float: bool, weight_sharing: bool, spill_fill_b
 
 def compile_graphs(graphs: Mapping[str, Netlist], options: bytes) -> bytearray:
     """One context binary that holds each graph under its method's name."""
-    with _manager(options) as manager:
+    with _zeroed_memory(), _manager(options) as manager:
         _check(manager.InitContext(list(graphs)), "create a context")
         binary = bytearray(manager.Compile(list(graphs), [_operators(graph) for graph in graphs.values()]).data)
     if not binary:
@@ -87,6 +89,17 @@ def read_binary(binary: bytes, options: bytes) -> Binary:
             inputs, outputs = manager.GetGraphInputs(name), manager.GetGraphOutputs(name)
             graphs[name] = Ports(inputs=list(map(_port, inputs)), outputs=list(map(_port, outputs)))
         return Binary(graphs=graphs, spill_fill_bytes=manager.GetSpillFillBufferSize())
+
+
+@contextlib.contextmanager
+def _zeroed_memory() -> Iterator[None]:
+    """The compiler copies memory that it never wrote into the binary, which would then differ from run to run."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_PERTURB, 0xFF)  # glibc fills new blocks with the complement
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_PERTURB, 0)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import platform
 import re
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -51,6 +52,9 @@ def load_sdk() -> None:
     """ExecuTorch opens the libraries by bare name, which finds those already loaded: LD_LIBRARY_PATH is not needed."""
     folder = find_sdk().folder
     os.environ.setdefault("QNN_SDK_ROOT", "")  # while it is unset, ExecuTorch tries to download an SDK
+    # ExecuTorch makes Qualcomm's symbols global, their C++ runtime and regex library among them. A native module that
+    # is imported after that binds to a mixture of theirs and its own, and crashes.
+    import_module("pytorch_tokenizers")
     for name in _LIBRARIES:
         try:
             ctypes.CDLL(str(folder / name))

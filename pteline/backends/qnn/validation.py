@@ -22,6 +22,7 @@ from pteline.model.decoder import Parts
 from pteline.model.spec import ModelSpec, parameter_count
 from pteline.process.progress import report_progress
 from pteline.runtime.contracts import static_runner_objections
+from pteline.runtime.kernels import load_kernels
 from pteline.runtime.kv_updaters import UPDATERS
 from pteline.runtime.program import ProgramSummary, summarize
 from pteline.runtime.session import load_program, static_model
@@ -56,6 +57,7 @@ def measure(
     del expected
     report_progress(1, 4)
 
+    load_kernels()  # before Qualcomm's libraries; see load_sdk
     program = summarize(model / MODEL_FILE)
     checks = _file_checks(model / MODEL_FILE, program, twin and twin / MODEL_FILE)
     problem = tokenizer_problem(checkpoint.folder / TOKENIZER_FILE)
