@@ -53,7 +53,8 @@ def main() -> None:
     sys.meta_path.append(_StandIns())
     from executorch.examples.qualcomm.oss_scripts.llama import Smollm2_135M, llama
 
-    Smollm2_135M.r3 = False  # the compiler refuses this online Hadamard together with split heads
+    # The compiler refuses this online Hadamard together with split heads.
+    type(Smollm2_135M).r3 = False
     llama.main()
 
 

@@ -85,6 +85,7 @@ def test_plan_predicts_the_file_and_writes_nothing(project, first_run):
     assert [(shard["first_layer"], shard["last_layer"]) for shard in plan["shards"]] == [(0, 0), (1, 1)]
     # The program around the weights is large only beside so tiny a model.
     assert 0 < (find_bundle(first_run.releases).folder / "model.pte").stat().st_size - plan["file_bytes"] < 60_000
+    assert plan["quantize_seconds"].keys() == {"fast", "default", "best"}
     assert "runs: never built" in project.call("plan", "pteline.yaml").stdout
     assert not project.workspace.exists()
 

@@ -107,6 +107,6 @@ def test_the_long_prompt_fits_the_context_and_crosses_a_chunk_whenever_it_can(co
 
 def test_model_output_stays_text_in_the_report():
     verdict = judge(measurements(answers=[{"prompt": "p", "text": "<script>alert(1)</script>"}]), GATES)
-    page = render_report("<b>title", verdict, [], {"fact": "{{ 1 + 1 }}"})
+    page = render_report("<b>title", verdict, [], {"fact": "{{ 1 + 1 }}"}, {"<b>": 0.1})
     assert "<script" not in page and "<b>" not in page
     assert "&lt;script&gt;alert(1)" in page and "{{ 1 + 1 }}" in page

@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-import torch
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 
 from project import NPU_CONFIG, Project, needs_npu
@@ -169,10 +168,3 @@ def test_every_shard_of_every_method_gets_the_largest_spill_fill_size(npu, tmp_p
     options = [flatbuffer_to_option(bytes(d.compile_specs[0].value)).backend_options.htp_options for d in delegates]
     assert [(htp.use_multi_contexts, htp.max_sf_buf_size) for htp in options] == [(True, 8192)] * 4
     assert len({delegate.processed.index for delegate in delegates}) == 2  # both methods use one copy of each binary
-
-
-def test_block_scales_are_whole_multiples_of_a_sixteenth_of_the_rows_largest(npu):
-    quantized = npu.build_here(QUANTIZED, "targets.npu.quantization=16a4w_block")[QUANTIZED]
-    _, scales = QuantizedParts(npu.request().checkpoint.spec, quantized).codes_and_scales("layers.0.mlp.down_proj")
-    multiples = 16 * scales / scales.amax(1, keepdim=True)
-    assert torch.allclose(multiples, multiples.round(), atol=1e-4) and 1 <= multiples.min() < 15

@@ -5,12 +5,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pteline.backends.sharding import balanced_runs, plan_shards
+from pteline.backends.sharding import balanced_runs
 from pteline.checkpoint.reader import read_checkpoint
-from pteline.quant.encodings import Encodings, WeightEncoding
+from pteline.model.decoder import Head, Parts, final_residuals
+from pteline.quant.clipping import best_limit, magnitude_counts
+from pteline.quant.encodings import WeightEncoding
+from pteline.quant.gptq import corrected, round_with_feedback
+from pteline.quant.methods import Methods
+from pteline.quant.quantizer import quantize
 from pteline.quant.rounding import dequantize, round_weight
-from pteline.quant.statistics import input_mean_squares
-from tiny import random_tokens
+from pteline.quant.simulation import QuantizedParts
+from pteline.quant.smoothing import SmoothedWeights, smoothing_factors
+from pteline.quant.statistics import channel_statistics
+from tiny import random_tokens, save_tiny, snr_db, transformers_logits
 
 GROUPED = WeightEncoding(bits=4, group_size=32, scale_dtype="bfloat16")
 ENCODINGS = [GROUPED, WeightEncoding(bits=4, group_size=32, scale_dtype="float16"), WeightEncoding(bits=8)]
@@ -44,20 +51,88 @@ def test_columns_with_large_inputs_are_rounded_more_exactly():
     assert errors[0].square().mean() < 0.3 * errors[1].square().mean()
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs"), [("layers.1.mlp.down_proj", "model.layers.1.mlp.down_proj"), ("head", "lm_head")]
-)
-def test_statistics_are_those_of_transformers(ours, theirs, checkpoint):
+def test_statistics_are_those_of_transformers(checkpoint):
     from transformers import AutoModelForCausalLM
 
     model, seen = AutoModelForCausalLM.from_pretrained(checkpoint), []
-    model.get_submodule(theirs).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+    model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
     windows = [random_tokens(20), random_tokens(9, seed=2)]
     for window in windows:
         model(torch.tensor([window]))
     read = read_checkpoint(checkpoint)
-    measured = input_mean_squares(read.spec, read.weights(), windows, lambda *_: None)
-    torch.testing.assert_close(measured[f"{ours}.input"], torch.cat(seen).square().mean(0), rtol=1e-4, atol=0)
+    measured = channel_statistics(read.spec, read.weights(), windows, lambda *_: None)
+    torch.testing.assert_close(
+        measured["layers.1.mlp.mean_squares"], torch.cat(seen).square().mean(0), rtol=1e-4, atol=0
+    )
+    assert measured["layers.1.mlp.shares"].sum() == pytest.approx(1)
+
+
+def correlated_moments(width=96):
+    x = normal(500, width, seed=3) @ (normal(width, width, seed=4) * torch.logspace(0, -2, width)[:, None])
+    return x.T @ x / len(x)
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS, WeightEncoding(bits=4, group_size=32, scale_dtype="multiple")])
+def test_feedback_and_then_refinement_lower_the_output_error_on_the_backends_grid(encoding):
+    weight, moments = normal(40, 96), correlated_moments()
+
+    def output_error(codes, scales):
+        difference = dequantize(codes, scales) - weight
+        return ((difference @ moments) * difference).sum()
+
+    plain, fed = round_weight(weight, encoding), round_with_feedback(weight, encoding, moments, 10**5)
+    codes, scales = round_with_feedback(weight, encoding, moments, 10**5, refinements=2)
+    assert output_error(codes, scales) < output_error(*fed) < 0.5 * output_error(*plain)
+    assert encoding.limits[0] <= codes.min() and codes.max() <= encoding.limits[1]
+    assert scales.dtype == plain[1].dtype and scales.min() > 0
+    if encoding.scale_dtype == "multiple":
+        multiples = 16 * scales / scales.amax(1, keepdim=True)
+        assert torch.allclose(multiples, multiples.round(), atol=1e-4)
+
+
+def test_a_linear_whose_inputs_are_all_zero_is_rounded_plainly():
+    weight, nothing = normal(4, 64), torch.zeros(64, 64)
+    codes, scales = round_with_feedback(
+        corrected(weight, nothing, torch.zeros(4, 64), 9), GROUPED, nothing, 9, refinements=1
+    )
+    assert (dequantize(codes, scales) - weight).abs().max() < 0.5
+
+
+def test_smoothing_leaves_the_function_as_it_is(tmp_path):
+    read, tokens = read_checkpoint(save_tiny(tmp_path, mlp_bias=True)), random_tokens(20)
+    factors = {f"layers.{index}.mlp": smoothing_factors(normal(96, seed=index).exp()) for index in range(2)}
+    parts = Parts(read.spec, SmoothedWeights(read.weights(), factors))
+    assert not torch.allclose(parts.weight("layers.0.mlp.up_proj"), read.weights()["layers.0.mlp.up_proj.weight"])
+    logits = Head(parts)(final_residuals(parts, [tokens])[0])
+    assert (logits - transformers_logits(tmp_path, tokens)).abs().max() < 1e-4
+
+
+def test_each_method_brings_unseen_text_closer_to_transformers_and_repeats_exactly(project):
+    request, tokens = project.request("calibration.tokens=8192"), random_tokens(400)
+    expected, spec = transformers_logits(request.checkpoint.folder, tokens), request.checkpoint.spec
+    statistics = project.build_here("calibrate statistics", "calibration.tokens=8192")["calibrate statistics"]
+
+    def logits_with(name, **methods):
+        (out := project.folder / name).mkdir()
+        quantize(out, request.checkpoint, request.targets[0].encodings, Methods(**methods), statistics)
+        parts = QuantizedParts(spec, out)
+        return Head(parts)(final_residuals(parts, [tokens])[0])
+
+    plain, fed = logits_with("plain", feedback=False, correct=False), logits_with("fed", correct=False)
+    assert snr_db(expected, plain) < snr_db(expected, fed) < snr_db(expected, everything := logits_with("all"))
+    assert torch.equal(everything, logits_with("again"))
+
+
+def test_a_range_is_clipped_only_where_that_lowers_the_error():
+    x = normal(1_000_000).pow(3)
+
+    def error_at(limit):
+        step = limit / 127
+        return ((x / step).round().clamp(-127, 127) * step - x).square().mean()
+
+    limit = best_limit(magnitude_counts(x), 8)
+    assert error_at(limit) < min(error_at(x.abs().max()), error_at(limit / 2))
+    assert best_limit(magnitude_counts(torch.tensor([0.0, 1.0, -3000.0])), 8) >= 3000
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.data())
@@ -69,10 +144,3 @@ def test_shards_cover_the_layers_with_the_smallest_largest(costs, data):
     cuts = (pairwise([0, *cut, len(costs)]) for cut in combinations(range(1, len(costs)), count - 1))
     best = min(max(sum(costs[a:b]) for a, b in cut) for cut in cuts)
     assert max(sum(costs[run.start : run.stop]) for run in runs) == best
-
-
-def test_auto_takes_as_few_shards_as_fit(checkpoint):
-    spec = read_checkpoint(checkpoint).spec
-    (whole,) = plan_shards(spec, Encodings(), None, budget=10**9)
-    assert len(plan_shards(spec, Encodings(), None, budget=whole.weight_bytes)) == 1
-    assert len(plan_shards(spec, Encodings(), None, budget=whole.weight_bytes - 1)) == 2

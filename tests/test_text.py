@@ -68,3 +68,11 @@ def test_the_built_in_texts_share_no_phrase():
 
     assert len(phrases("validation")) > 1000
     assert not phrases("calibration") & phrases("validation")
+
+
+def test_validating_on_the_calibration_text_is_reported(published):
+    assert published.stage("validate")["warnings"] == []
+    (published.folder / "text.txt").write_text(" ".join(f"Row {number} holds {number**2}." for number in range(40)))
+    same = ("calibration.data=text.txt", "validation={data: text.txt, max_kl: 9, max_ppl_ratio: 9}")
+    report = published.build_here("validate cpu gates", *same)["validate cpu gates"] / "report.html"
+    assert "100% of the validation text is in the calibration text" in report.read_text()

@@ -16,6 +16,7 @@ from pteline.errors import InputError, PtelineError
 from pteline.model.decoder import Head, Linear, final_residuals
 from pteline.pipeline.jobs.calibrate import gather_statistics
 from pteline.pipeline.jobs.shard import cut_shard
+from pteline.quant.methods import Methods
 from pteline.quant.quantizer import quantize
 from pteline.quant.simulation import QuantizedParts, SimulatedParts
 from pteline.runtime.contracts import runner_objections
@@ -65,7 +66,7 @@ class Build:
         self.spec = self.checkpoint.spec
         statistics, self.quantized = self.new("statistics"), self.new("quantized")
         gather_statistics(statistics, self.checkpoint, request.calibration, 256)
-        quantize(self.quantized, self.checkpoint, self.target.encodings, statistics)
+        quantize(self.quantized, self.checkpoint, self.target.encodings, Methods(), statistics)
 
     def new(self, name):
         (self.folder / name).mkdir()

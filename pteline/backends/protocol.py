@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeVar
+from typing import Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from pteline.model.spec import ModelSpec
 from pteline.quant.encodings import Encodings
+from pteline.quant.methods import Effort
 from pteline.quant.recipe import Recipe
-from pteline.records import Settings
+from pteline.records import AnyCase, Settings
 from pteline.store.bundle import Runner
 
 DEFAULT_CONTEXT = 1024
@@ -21,6 +22,7 @@ class TargetOptions(Settings):
 
     backend: str
     quantization: str
+    effort: Annotated[Effort, AnyCase] = "default"
     max_seq_len: int | None = Field(default=None, ge=8)
     prefill_ar_len: PositiveInt | None = None
     num_sharding: PositiveInt | None = None  # None is `auto`
@@ -71,7 +73,7 @@ class Backend(Protocol[Options]):
     delegate_id: str
     options: type[Options]
     recipes: tuple[str, ...]
-    # Called with `out`, `checkpoint`, `encodings` and `statistics`. Writes the blocks and the finished table.
+    # Called with `out`, `checkpoint`, `encodings`, `methods` and `statistics`. Writes the blocks and their table.
     quantize_function: str
     # Where the host can only emulate the file, `eval` scores this instead. It takes `quantized` in place of `model`.
     simulate_function: str | None

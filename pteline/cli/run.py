@@ -98,6 +98,8 @@ def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None
                 f"({metrics.ppl_ratio:.3f} times float), top-1 {metrics.top1:.1%}"
                 f"{', in simulation' if metrics.simulated else ''}; not run on a device"
             )
+        for warning in target.warnings:
+            terminal.say(f"  warning: {warning}", "yellow")
         for label, path in (("bundle", target.bundle), ("report", target.report)):
             if path:
                 terminal.say(f"  {label}: {path}")

@@ -9,6 +9,8 @@ from pteline.records import Record, Stored
 
 VERDICT_FILE = "validation.json"
 
+_HARMLESS_OVERLAP = 0.1  # a chat template repeats itself
+
 _ADVICE = {
     "checkpoint": "pteline computes something else than transformers does for this model; please report it.",
     "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if you accept the loss.",
@@ -32,9 +34,10 @@ class Verdict(Stored):
     gates: Gates
     rungs: list[Rung]
     measurements: Measurements
+    warnings: list[str] = []
 
 
-def judge(measured: Measurements, gates: Gates) -> Verdict:
+def judge(measured: Measurements, gates: Gates, overlap: float = 0.0) -> Verdict:
     rungs = [
         Rung(name="transformers", title="transformers in float", status="reference"),
         _rung(
@@ -55,7 +58,20 @@ def judge(measured: Measurements, gates: Gates) -> Verdict:
         rung, check = failure
         cause = check.cause
         message = f"Cause: {cause}. The first rung to fail is {rung.title}: {check.detail}. {_ADVICE[cause]}"
-    return Verdict(passed=not cause, cause=cause, message=message, gates=gates, rungs=rungs, measurements=measured)
+    flattered = (
+        f"{overlap:.0%} of the validation text is in the calibration text too, so the scores are better than other "
+        "text would give. Validate on text that calibration never saw."
+    )
+    warnings = [flattered] if overlap > _HARMLESS_OVERLAP else []
+    return Verdict(
+        passed=not cause,
+        cause=cause,
+        message=message,
+        gates=gates,
+        rungs=rungs,
+        measurements=measured,
+        warnings=warnings,
+    )
 
 
 def _rung(name: str, title: str, score: Score | None, checks: list[Check]) -> Rung:

@@ -105,8 +105,11 @@ class AfterAttention(nn.Module):
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         batch, _, heads, head_dim = attended.shape
         x = x + self.o_proj(attended.reshape(batch, -1, heads * head_dim))
+        return x + self.down_proj(self.gated(x))
+
+    def gated(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
-        return x + self.down_proj(functional.silu(self.gate_proj(normed)) * self.up_proj(normed))
+        return functional.silu(self.gate_proj(normed)) * self.up_proj(normed)
 
 
 class Head(nn.Module):

@@ -22,6 +22,8 @@ from pteline.store.workspace import Reference
 
 # Below this, a failure that gives no reason of its own is put down to the disk.
 _FULL_DISK_BYTES = 2_000_000
+# By default torch's idle threads spin for so long that a busy machine makes a step several times slower.
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "2000"}
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,10 @@ class Execution:
             log=self.logs / f"{step.label.replace(' ', '-')}.log",
             deadline_seconds=60 * self._deadline_minutes(),
             scratch=(scratch, *step.scratch),
-            environment={"TMPDIR": str(scratch), **({} if step.uses_all_cores else {"OMP_NUM_THREADS": "1"})},
+            environment={
+                "TMPDIR": str(scratch),
+                **(_BRIEF_SPINNING if step.uses_all_cores else {"OMP_NUM_THREADS": "1"}),
+            },
         )
 
         def relay(message: dict[str, int]) -> None:

@@ -9,6 +9,7 @@ from pteline.pipeline.jobs.publish import RECEIPT_FILE
 from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import Step
 from pteline.quant.encodings import precision_table
+from pteline.quant.methods import methods_for
 from pteline.store.artifacts import Artifact
 from pteline.store.bundle import Inputs
 from pteline.store.releases import Release
@@ -46,7 +47,11 @@ def _target_steps(request: Request, target: Target, statistics: Step, reference:
         piece="",
         target=target.name,
         function=target.backend.quantize_function,
-        settings={"checkpoint": request.checkpoint, "encodings": target.encodings},
+        settings={
+            "checkpoint": request.checkpoint,
+            "encodings": target.encodings,
+            "methods": methods_for(target.options.effort, target.encodings),
+        },
         needs={"statistics": statistics},
         uses_all_cores=True,
         disk_bytes=2 * target.weight_bytes if target.encodings.weights else target.weight_bytes,
@@ -84,7 +89,11 @@ def _target_steps(request: Request, target: Target, statistics: Step, reference:
         is_output=False,
     )
     yield measured
-    judged = _gates_step(request, target, measured)
+    judged = _gates_step(
+        request,
+        target,
+        {"measured": measured, "quantized": quantized, "statistics": statistics, "reference": reference},
+    )
     yield judged
     stand_ins = {"quantized": quantized} if backend.simulate_function else {}
     yield _publish_step(request, target, {**models, **stand_ins, "judged": judged})
@@ -124,7 +133,7 @@ def _lowering_steps(
     return [*lowered, assembly]
 
 
-def _gates_step(request: Request, target: Target, measured: Step) -> Step:
+def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Step:
     """Apart from the ladder, so that changing a gate measures nothing again."""
 
     def rejection(artifact: Artifact) -> str | None:
@@ -149,7 +158,7 @@ def _gates_step(request: Request, target: Target, measured: Step) -> Step:
             "precision": precision_table(request.checkpoint.spec, target.encodings),
             "facts": facts,
         },
-        needs={"measured": measured},
+        needs=needs,
         rejection=rejection,
     )
 

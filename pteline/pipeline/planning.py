@@ -1,17 +1,22 @@
 """What a run would do, and what it would need."""
 
+from math import ceil
+
 from pteline.errors import DiskFullError
 from pteline.model.spec import blocks, parameter_count
+from pteline.pipeline.cores import available_cores
 from pteline.pipeline.execution import reference_name
 from pteline.pipeline.graph import steps_of
 from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import STAGES, Artifacts, Step
 from pteline.quant.encodings import BYTES, Precision, precision_table
+from pteline.quant.methods import EFFORTS, Effort, estimated_core_seconds, methods_for
 from pteline.quant.recipe import Gates
 from pteline.records import Record
 from pteline.store.artifacts import Artifact
 
 _LIBRARY_MEMORY = 800_000_000
+_CORE_SCALING = 0.7
 _DISK_MARGIN = 20_000_000
 
 
@@ -32,6 +37,8 @@ class TargetPlan(Record):
     max_seq_len: int
     prefill_ar_len: int
     gates: Gates
+    effort: str
+    quantize_seconds: dict[str, int]  # a rough guess for each effort
     precision: list[Precision]
     shards: list[ShardPlan]
     file_bytes: int
@@ -102,6 +109,12 @@ def _why(request: Request, step: Step, artifacts: Artifacts) -> str:
     return "" if waiting[-1] == step.stage else f"follows {waiting[-1]}"
 
 
+def _quantize_seconds(request: Request, target: Target, effort: Effort) -> int:
+    methods, parameters = methods_for(effort, target.encodings), parameter_count(request.checkpoint.spec)
+    work = estimated_core_seconds(methods, parameters, request.config.calibration.tokens)
+    return ceil(work / available_cores() ** _CORE_SCALING) if target.encodings.weights else 0
+
+
 def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> TargetPlan:
     spec, options = request.checkpoint.spec, target.options
     stages = {}
@@ -119,6 +132,8 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
         max_seq_len=options.context,
         prefill_ar_len=options.chunk,
         gates=target.gates,
+        effort=options.effort,
+        quantize_seconds={effort: _quantize_seconds(request, target, effort) for effort in EFFORTS},
         precision=precision_table(spec, target.encodings),
         shards=[
             ShardPlan(first_layer=s.start, last_layer=s.stop - 1, weight_bytes=s.weight_bytes) for s in target.shards

@@ -47,6 +47,7 @@ class TargetSummary(Record):
     metrics: Metrics | None
     cause: str | None
     error: Failure | None
+    warnings: list[str]
     stages: dict[str, StageSummary]
 
 
@@ -85,6 +86,7 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
         metrics=_metrics(verdict) if verdict else None,
         cause=verdict.cause if verdict and rejected else failed.stage if failed else None,
         error=Failure.of(error) if error else None,
+        warnings=verdict.warnings if verdict else [],
         stages={stage: _summarize_stage(execution, [s for s in steps if s.stage == stage]) for stage in STAGES},
     )
 

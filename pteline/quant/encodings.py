@@ -8,6 +8,7 @@ from pteline.model.spec import ModelSpec, Part, all_parts
 from pteline.records import Record, Stored
 
 ENCODINGS_FILE = "encodings.json"
+LAYER_ERRORS_FILE = "layer_errors.json"
 BLOCK_MULTIPLES = 16
 
 Dtype = Literal["float32", "float16", "uint16", "uint8"]
@@ -75,6 +76,12 @@ class Encodings(Stored):
             return BYTES[self.float_dtype] * part.size + bias
         scales = part.size // (encoding.group_size or part.shape[1])
         return part.size * encoding.bits // 8 + scales * BYTES[encoding.scale_dtype] + bias
+
+
+class LayerErrors(Stored):
+    """After each block, the error that rounded weights leave in the residual, as a share of a token's power."""
+
+    errors: dict[str, float]
 
 
 def input_name(linear: str) -> str:

@@ -23,11 +23,6 @@ def mixing_matrix(size: int) -> Tensor:
     return (signs * (angles.cos() + angles.sin()) / math.sqrt(size)).float()
 
 
-def keeps_its_input(linear: str) -> bool:
-    """Whether a linear sees the same channels after rotation as before."""
-    return linear.endswith(".down_proj")
-
-
 class RotatedWeights:
     """Each head's values are rotated too, between v_proj and o_proj, which evens out the cache."""
 
@@ -53,7 +48,7 @@ class RotatedWeights:
         return tensor
 
     def _with_rotated_input(self, part: str, kind: str, weight: Tensor) -> Tensor:
-        if keeps_its_input(part):
+        if kind == "down_proj":
             return weight
         if kind == "o_proj":
             return (weight.float().view(len(weight), -1, len(self._head)) @ self._head).view(weight.shape)

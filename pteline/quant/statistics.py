@@ -1,4 +1,4 @@
-"""What the float model's linears see on the calibration text."""
+"""How loud each inner channel of each MLP is in the float model."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from pteline.model.decoder import Parts, Weights, final_residuals
-from pteline.model.spec import FINAL_NORM, HEAD, ModelSpec
-from pteline.quant.encodings import input_name
+from pteline.model.spec import ModelSpec
 
 STATISTICS_FILE = "statistics.safetensors"
+# Suffixes to an MLP's name. The first token can dominate a mean square; it cannot dominate a mean share of the power.
+MEAN_SQUARES = ".mean_squares"
+SHARES = ".shares"
 
 
 class _ObservedParts(Parts):
@@ -19,21 +21,22 @@ class _ObservedParts(Parts):
 
     def linear(self, name: str) -> nn.Module:
         linear = super().linear(name)
-        linear.register_forward_pre_hook(lambda _, inputs: self.observe(name, inputs[0]))
+        if name.endswith(".down_proj"):
+            linear.register_forward_pre_hook(lambda _, inputs: self.observe(name.rpartition(".")[0], inputs[0]))
         return linear
 
-    def observe(self, name: str, x: Tensor) -> None:
-        self.sums[name] = self.sums.get(name, 0) + x.flatten(0, -2).square().sum(0)
+    def observe(self, mlp: str, x: Tensor) -> None:
+        squares = x.flatten(0, -2).square()
+        shares = squares / squares.sum(1, keepdim=True).clamp(min=1e-20)
+        for name, values in ((mlp + MEAN_SQUARES, squares), (mlp + SHARES, shares)):
+            self.sums[name] = self.sums.get(name, 0) + values.sum(0)
 
 
 @torch.no_grad()
-def input_mean_squares(
+def channel_statistics(
     spec: ModelSpec, weights: Weights, windows: list[list[int]], on_layer: Callable[[int, int], None]
 ) -> dict[str, Tensor]:
-    """The mean square of each input channel of each linear, by `<name>.input`."""
     parts = _ObservedParts(spec, weights)
-    final_norm = parts.norm(FINAL_NORM)
-    for residual in final_residuals(parts, windows, on_layer):
-        parts.observe(HEAD, final_norm(residual))
+    final_residuals(parts, windows, on_layer)
     tokens = sum(map(len, windows))
-    return {input_name(name): total / tokens for name, total in parts.sums.items()}
+    return {name: total / tokens for name, total in parts.sums.items()}

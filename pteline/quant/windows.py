@@ -18,6 +18,7 @@ _TEMPLATE_DATE = datetime(2025, 1, 1)
 # Of a large corpus, only this many characters for each token wanted are tokenized.
 _CHARACTERS_PER_TOKEN = 64
 _PASSAGE_CHARACTERS = 16_384
+_OVERLAP_RUN = 16
 
 
 class Windows(Stored):
@@ -52,6 +53,16 @@ def cut(stream: list[int], length: int) -> list[list[int]]:
         raise InputError(_too_short(len(stream)))
     windows = [stream[start : start + length] for start in range(0, len(stream), length)]
     return windows[:-1] if len(windows) > 1 and len(windows[-1]) < SHORTEST_WINDOW else windows
+
+
+def overlap(windows: list[list[int]], others: list[list[int]]) -> float:
+    """The share of the runs of 16 tokens in `windows` that stand in `others` too."""
+
+    def runs(text: list[list[int]]) -> list[tuple[int, ...]]:
+        return [tuple(w[start : start + _OVERLAP_RUN]) for w in text for start in range(len(w) - _OVERLAP_RUN + 1)]
+
+    ours, theirs = runs(windows), set(runs(others))
+    return sum(run in theirs for run in ours) / max(len(ours), 1)
 
 
 def _too_short(count: int) -> str:

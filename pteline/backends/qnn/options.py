@@ -2,23 +2,22 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, PositiveInt, field_validator, model_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from pteline.backends.protocol import TargetOptions
 from pteline.backends.qnn.socs import Soc, first_architecture_with, known_socs
+from pteline.records import AnyCase
 from pteline.runtime.contracts import DECODE_METHOD, PREFILL_METHOD
 
 DELEGATE_ID = "QnnBackend"
 OPTIONS_KEY = "qnn_compile_spec"
 
-_AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-
 
 class QnnOptions(TargetOptions):
     quantization: str = "16a8w"
     soc: str
-    model_mode: Annotated[Literal["hybrid", "kv"], _AnyCase] = "hybrid"
-    kv_updater: Annotated[Literal["smart_mask", "shift_pointer"], _AnyCase] = "smart_mask"
+    model_mode: Annotated[Literal["hybrid", "kv"], AnyCase] = "hybrid"
+    kv_updater: Annotated[Literal["smart_mask", "shift_pointer"], AnyCase] = "smart_mask"
     weight_sharing: bool | None = None  # None is wherever the chip allows it
     shard_budget_mb: PositiveInt | None = None
 

@@ -12,10 +12,12 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.errors import InputError
 from pteline.model.spec import ModelSpec, layer_name
 from pteline.process.progress import report_progress
-from pteline.quant.encodings import ENCODINGS_FILE, Encodings, StaticEncoding, input_name
-from pteline.quant.quantizer import quantize
+from pteline.quant.clipping import best_limit, magnitude_counts
+from pteline.quant.encodings import BYTES, ENCODINGS_FILE, Encodings, StaticEncoding
+from pteline.quant.methods import Methods
+from pteline.quant.quantizer import inner_factors, quantize
 from pteline.quant.simulation import QuantizedParts
-from pteline.quant.statistics import STATISTICS_FILE
+from pteline.quant.statistics import MEAN_SQUARES, STATISTICS_FILE
 from pteline.quant.windows import WINDOWS_FILE, Windows
 
 # Other text, and other positions, reach a little further than calibration did. 16 bits can afford the room.
@@ -23,14 +25,16 @@ _HEADROOM = {16: 1.4, 8: 1.0}
 # Scores are cut off this far below the lowest row maximum seen. What lies below weighs nothing after softmax.
 _SCORE_DEPTH = {16: 32.0, 8: 12.0}
 _SMALLEST_SPAN = 1e-4
-_HEAD_POSITIONS = 128
+_OPENING_TOKENS = 64
 _MOST_OUTLIERS = 32
 # In mean square, against the loudest of the other channels.
 _LOUD_LAYER, _LOUD_CHANNEL = 100, 4
 
 
 class _Observer:
-    def __init__(self) -> None:
+    def __init__(self, encodings: Encodings) -> None:
+        self.bits, self.cache_bits = (8 * BYTES[dtype] for dtype in (encodings.arithmetic, encodings.cache))
+        self.counts: dict[str, Tensor] = {}  # of the 8-bit tensors
         self.extremes: dict[str, tuple[float, float]] = {}
 
     def __call__(self, name: str, x: Tensor) -> Tensor:
@@ -42,48 +46,65 @@ class _Observer:
             raise InputError(f"{name} overflows on the calibration text. Use a checkpoint from before it diverged.")
         before = self.extremes.get(name, (low, high))
         self.extremes[name] = (min(low, before[0]), max(high, before[1]))
+        if self.bits_of(name) == 8 and not name.endswith((".masked", MASK, ROPE)):
+            self.counts[name] = self.counts.get(name, 0) + magnitude_counts(x)
         return x
 
+    def bits_of(self, name: str) -> int:
+        return self.cache_bits if name.endswith("_cache") else self.bits
 
-def quantize_with_ranges(out: Path, checkpoint: Checkpoint, encodings: Encodings, statistics: Path) -> None:
-    quantize(out, checkpoint, encodings, statistics)
+    def range_of(self, name: str) -> tuple[float, float]:
+        """At 16 bits clipping costs more than rounding ever does. At 8 the two are weighed."""
+        low, high = self.extremes[name]
+        if name not in self.counts:
+            return _HEADROOM[self.bits_of(name)] * low, _HEADROOM[self.bits_of(name)] * high
+        limit = best_limit(self.counts[name], 8)
+        return max(low, -limit), min(high, limit)
+
+
+def quantize_with_ranges(
+    out: Path, checkpoint: Checkpoint, encodings: Encodings, methods: Methods, statistics: Path
+) -> None:
+    quantize(out, checkpoint, encodings, methods, statistics)
     if encodings.arithmetic == "float16":
         return
-    windows, observer = Windows.read(statistics / WINDOWS_FILE).windows, _Observer()
-    outliers = _outliers(checkpoint.spec, load_file(statistics / STATISTICS_FILE))
+    windows, observer = Windows.read(statistics / WINDOWS_FILE).windows, _Observer(encodings)
+    # Extremes come with a window's first tokens and with its last positions; a quarter of the latter are enough.
+    windows = [window[: None if number % 4 == 0 else _OPENING_TOKENS] for number, window in enumerate(windows)]
+    factors = inner_factors(encodings, methods, statistics)
+    outliers = _outliers(checkpoint.spec, load_file(statistics / STATISTICS_FILE), factors)
     logits_of = simulate(Simulator(QuantizedParts(checkpoint.spec, out), observer, outliers), windows, report_progress)
     for number in range(len(windows)):
-        logits_of(number, slice(_HEAD_POSITIONS))
-    measured = {"ranges": _ranges(observer.extremes, encodings), "outliers": outliers}
+        logits_of(number, slice(_OPENING_TOKENS))
+    measured = {"ranges": _ranges(observer), "outliers": outliers}
     encodings.model_copy(update=measured).write(out / ENCODINGS_FILE)
 
 
-def _outliers(spec: ModelSpec, mean_squares: dict[str, Tensor]) -> dict[str, list[int]]:
+def _outliers(spec: ModelSpec, statistics: dict[str, Tensor], factors: dict[str, Tensor]) -> dict[str, list[int]]:
     found = {}
     for mlp in (f"{layer_name(index)}.mlp" for index in range(spec.num_hidden_layers)):
-        power = mean_squares[input_name(f"{mlp}.down_proj")]
+        power = statistics[mlp + MEAN_SQUARES] / factors.get(mlp, 1) ** 2
         ordinary = power.topk(min(_MOST_OUTLIERS + 1, len(power))).values[-1]
         if power.max() > _LOUD_LAYER * ordinary:
             found[mlp] = (power > _LOUD_CHANNEL * ordinary).nonzero()[:, 0].tolist()
     return found
 
 
-def _ranges(extremes: dict[str, tuple[float, float]], encodings: Encodings) -> dict[str, StaticEncoding]:
-    bits, cache_bits = (8 * numpy.dtype(dtype).itemsize for dtype in (encodings.arithmetic, encodings.cache))
-    ranges = {}
-    for name, (low, high) in extremes.items():
+def _ranges(observer: _Observer) -> dict[str, StaticEncoding]:
+    ranges, bits = {}, observer.bits
+    for name in observer.extremes:
+        low, high = observer.range_of(name)
         kind = name.rpartition(".")[2]
         if kind in ("softmax", "sigmoid"):  # the NPU's kernels fix this range
             ranges[name] = StaticEncoding(bits=bits, scale=2.0**-bits, zero_point=0)
         elif kind in ("k", "v", "k_cache", "v_cache"):  # a product's second operand must be symmetric
-            width = cache_bits if kind.endswith("_cache") else bits
-            ranges[name] = _symmetric(_HEADROOM[width] * max(-low, high), width)
+            ranges[name] = _symmetric(max(-low, high), observer.bits_of(name))
         elif kind in ("scores", "masked"):
-            low, high = extremes[f"{name.rpartition('.')[0]}.masked"]
+            low, high = observer.extremes[f"{name.rpartition('.')[0]}.masked"]
             room = (_HEADROOM[bits] - 1) * (high - low)
             ranges[name] = _spanning(low - room - _SCORE_DEPTH[bits], high + room, bits)
         else:
-            ranges[name] = _spanning(_HEADROOM[bits] * low, _HEADROOM[bits] * high, bits)
+            ranges[name] = _spanning(low, high, bits)
     # The top code means 0, and the bottom one takes the highest score to the bottom of its range.
     widest = max(grid.scale * grid.top for name, grid in ranges.items() if name.endswith(".masked"))
     return ranges | {MASK: _spanning(-widest, 0, bits), ROPE: _symmetric(1.0, bits)}

@@ -1,8 +1,12 @@
 """A bounded run on Qualcomm's emulator, which takes seconds for each token, through every shard and both methods."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -32,6 +36,18 @@ class SpotCheck:
 
 def answer_length(parameters: int) -> int:
     return 16 if parameters < 10_000_000 else 4 if parameters < 500_000_000 else 2
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """The emulator's threads take turns and spin while they wait, so a second core only doubles its CPU time."""
+    process: Any = psutil.Process()  # these calls exist on Linux, as the emulator does
+    cores = process.cpu_affinity()
+    process.cpu_affinity([process.cpu_num()])
+    try:
+        yield
+    finally:
+        process.cpu_affinity(cores)
 
 
 def spot_check(

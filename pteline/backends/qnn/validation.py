@@ -9,7 +9,7 @@ from pteline.backends.qnn.audit import audit_encodings
 from pteline.backends.qnn.options import DELEGATE_ID
 from pteline.backends.qnn.sdk import load_sdk
 from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulator_of
-from pteline.backends.qnn.spot_check import PROMPT, SpotCheck, answer_length, shared_length, spot_check
+from pteline.backends.qnn.spot_check import PROMPT, SpotCheck, answer_length, on_one_core, shared_length, spot_check
 from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer import TOKENIZER_FILE
 from pteline.evaluation.checks import agrees_in_snr, no_problems
@@ -63,8 +63,9 @@ def measure(
     problem = tokenizer_problem(checkpoint.folder / TOKENIZER_FILE)
     checks.append(no_problems("tokenizer", [problem] if problem else [], "ExecuTorch reads the tokenizer", "tokenizer"))
     load_sdk()
-    graphs = static_model(load_program((twin or model) / MODEL_FILE))
-    seen = spot_check(graphs, UPDATERS[kv_updater], tokenizer, tokens, answer_length(parameter_count(spec)))
+    with on_one_core():
+        graphs = static_model(load_program((twin or model) / MODEL_FILE))
+        seen = spot_check(graphs, UPDATERS[kv_updater], tokenizer, tokens, answer_length(parameter_count(spec)))
     report_progress(3, 4)
     notes = [_EMULATOR_NOTE, *([_TWIN_NOTE] if twin else [])]
     if seen.modes_compared:

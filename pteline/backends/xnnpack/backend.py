@@ -39,6 +39,7 @@ class Xnnpack:
         return Encodings(
             weights={part.name: grid for part, grid in quantized.items()},
             activations={input_name(part.name): ActivationEncoding() for part in quantized if part.kind == "linear"},
+            rotated=bool(quantized),
         )
 
     def weight_copies(self, options: TargetOptions) -> int:

@@ -37,14 +37,15 @@ class DynamicLinear(nn.Module):
 class ProductRmsNorm(nn.Module):
     """XNNPACK has no mean over the last axis, so a product with a constant row takes it."""
 
-    def __init__(self, weight: Tensor, eps: float) -> None:
+    def __init__(self, weight: Tensor, eps: float, is_folded: bool) -> None:
         super().__init__()
-        self.weight = nn.Buffer(weight)
+        self.weight = None if is_folded else nn.Buffer(weight)
         self.average = nn.Buffer(torch.full((1, len(weight)), 1 / len(weight)))
         self.eps = nn.Buffer(torch.tensor([eps]))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.weight * (x * torch.rsqrt(functional.linear(x * x, self.average, self.eps)))
+        normed = x * torch.rsqrt(functional.linear(x * x, self.average, self.eps))
+        return normed if self.weight is None else self.weight * normed
 
 
 class ProductQuarterTurn(nn.Module):
@@ -88,7 +89,7 @@ class XnnpackParts(QuantizedParts):
         return DynamicLinear(*self.codes_and_scales(name), self.bias(name), encoding)
 
     def norm(self, name: str) -> nn.Module:
-        return ProductRmsNorm(self.weight(name), self.spec.rms_norm_eps)
+        return ProductRmsNorm(self.weight(name), self.spec.rms_norm_eps, is_folded=self.encodings.rotated)
 
     def quarter_turn(self) -> nn.Module:
         return ProductQuarterTurn(self.spec.head_dim)

@@ -58,7 +58,7 @@ def publish(
         tokens=checkpoint.tokens.model_dump(),
         versions={"pteline": __version__, **library_versions(), **tool_versions},
         precision=precision,
-        measurements=verdict.model_dump(mode="json", include={"passed", "gates", "rungs"}),
+        measurements=verdict.model_dump(mode="json", include={"passed", "gates", "rungs", "warnings"}),
         runner=runner,
         stand_ins={
             role: value_digest(folder_digests(folder))
