@@ -133,7 +133,7 @@ class Project:
 
 
 def finish(process, expect=0):
-    stdout, stderr = process.communicate(timeout=600)
+    stdout, stderr = process.communicate(timeout=1500)
     assert process.returncode == expect, f"exit {process.returncode}\n{stdout}\n{stderr}"
     assert "Traceback" not in stderr
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

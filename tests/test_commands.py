@@ -71,7 +71,7 @@ def test_inspect_describes_a_bundle_and_a_bare_file(published):
     described = published.json("inspect", published.releases)
     assert [tensor["shape"] for tensor in described["methods"]["forward"]["inputs"]] == [[1, 16], [1]]
     assert (described["metadata"]["get_max_context_len"], described["metadata"]["get_eos_ids"]) == (64, 1)
-    assert {"layers": ["head"], "weights": "int8, per channel"}.items() <= described["encodings"][-1].items()
+    assert {"layers": ["embedding"], "weights": "int8, per channel"}.items() <= described["encodings"][0].items()
     bare = shutil.copyfile(find_bundle(published.releases).folder / "model.pte", published.folder / "[bold]x.pte")
     printed = published.call("inspect", bare).stdout
     assert "TextLLMRunner: accepts it" in printed and "[bold]x.pte" in printed

@@ -35,8 +35,8 @@ def npu(tmp_path_factory):
     save_tiny(folder / "checkpoint", num_hidden_layers=4, attention_bias=True, mlp_bias=True, num_key_value_heads=2)
 
     def make_loud(tensors):
-        tensors["model.layers.1.mlp.up_proj.weight"][7] *= 40
-        tensors["model.layers.1.mlp.down_proj.weight"][:, 7] /= 10
+        tensors["model.layers.1.mlp.up_proj.weight"][7] *= 400
+        tensors["model.layers.1.mlp.down_proj.weight"][:, 7] /= 100
 
     edit_tensors(folder / "checkpoint" / "model.safetensors", make_loud)
     (folder / "pteline.yaml").write_text(NPU_CONFIG)

@@ -79,8 +79,8 @@ def test_a_shard_that_fails_reruns_alone(npu):
 
 
 def test_compiling_again_gives_the_same_release(npu):
-    for label in ("lower npu part-2", "validate npu twin-part-1"):
-        shutil.rmtree(npu.artifact(label).folder.parent)
+    for artifact in [npu.artifact("lower npu part-2"), npu.artifact("validate npu twin-part-1")]:
+        shutil.rmtree(artifact.folder.parent)
     target = npu.stage("publish")
     assert (target["version"], reused(target)) == (1, ["calibrate", "quantize", "shard", "publish"])
 

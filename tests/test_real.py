@@ -1,13 +1,14 @@
 """The real model, and real installs. Run with `make test-real`."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from project import Project
+from project import Project, needs_npu
 from pteline.checkpoint.reader import read_checkpoint
 from pteline.checkpoint.source import fetch
 from pteline.quant.samples import text_source
@@ -25,9 +26,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def export(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("real"))
 
-    def run(quantization):
-        arguments = ("run", SHIPPED, "--target", "cpu", "--set", f"targets.cpu.quantization={quantization}")
-        return Path(project.json(*arguments)["targets"]["cpu"]["bundle"])
+    def run(quantization, target="cpu"):
+        arguments = ("run", SHIPPED, "--target", target, "--set", f"targets.{target}.quantization={quantization}")
+        return Path(project.json(*arguments)["targets"][target]["bundle"])
 
     return run
 
@@ -51,6 +52,16 @@ def test_the_float_file_matches_transformers_to_the_end_of_the_context(export):
     expected = transformers_logits(folder, tokens)
     for stop in [1, 2, 300, 301, 1000, *range(1001, 1025)]:
         assert (session.feed(tokens[session.position : stop]) - expected[stop - 1]).abs().max() < 1e-3
+
+
+@needs_npu()
+@pytest.mark.parametrize("quantization", ["16a8w", "16a4w_block"])
+def test_the_emulator_continues_a_story_in_both_modes(quantization, export, tmp_path):
+    bundle = export(quantization, "sm8650")
+    for mode in ("hybrid", "kv"):
+        arguments = ("--raw", "--prompt", "Once upon a time", "--max-new-tokens", 8, "--model-mode", mode)
+        (output,) = Project(tmp_path).json("generate", bundle, *arguments)["outputs"]
+        assert re.match(r",? (in|there|I) ", output["text"]) and len(set(output["tokens"])) > 5
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])

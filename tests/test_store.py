@@ -110,7 +110,7 @@ def test_a_users_own_folder_is_never_cleaned_as_a_workspace(tmp_path):
 
 
 def test_a_key_covers_the_code_and_libraries_of_its_own_job_only():
-    quantize, lower = "pteline.pipeline.jobs.quantize", "pteline.backends.xnnpack.lowering"
+    quantize, lower = "pteline.quant.quantizer", "pteline.backends.xnnpack.lowering"
     assert "pteline.quant.rounding" in _reached(quantize)
     assert "pteline.backends.xnnpack.delegates" in _reached(lower) - _reached(quantize)
     assert "executorch" in library_versions(lower).keys() - library_versions(quantize).keys()

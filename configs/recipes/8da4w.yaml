@@ -5,8 +5,8 @@ weights:
   - match: "*"
     bits: 4
     group_size: 32
-  # Error in the head goes straight into the logits, so 8 bits buy far more here than in the embedding.
-  - match: head
+  # Decoding reads one row of the embedding for each token but all of the head, so the 8 bits go where they cost no time.
+  - match: embedding
     bits: 8
 gates:
   max_kl: 0.3
