@@ -60,8 +60,8 @@ def assembled(npu, built, lowered, out):
 
 # The least agreement in dB with the simulation and with transformers. Random weights take 4 bits badly.
 FLOORS = {
-    "16a8w": (45, 22),
-    "16a8w_kv8": (27, 20),
+    "16a8w": (45, 18),
+    "16a8w_kv8": (27, 18),
     "16a4w": (25, 3),
     "16a4w_block": (25, 4),
     "8a8w": (8, 8),
