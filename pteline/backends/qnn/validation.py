@@ -122,14 +122,18 @@ def _emulator_checks(seen: SpotCheck, spec: ModelSpec, quantized: Path) -> list[
         return torch.cat([logits_of(index, slice(None)) for index in range(len(seen.traces))])
 
     simulated = logits_in(simulator_of(spec, quantized))
-    rounding = _difference(simulated, logits_in(simulator_of(spec, quantized, no_rounding))).snr_db
-    parity = _difference(simulated, torch.cat([trace.logits for trace in seen.traces]))
-    checks = [agrees_in_snr("simulation_parity", "the emulator and the simulation", parity, rounding)]
+    unrounded = logits_in(simulator_of(spec, quantized, no_rounding))
+
+    def check(name: str, what: str, expected: Tensor, actual: Tensor) -> Check:
+        # Rounding is many decibels louder at some positions than at others, so it is measured at the same ones.
+        rounding = _difference(simulated[: len(actual)], unrounded[: len(actual)]).snr_db
+        return agrees_in_snr(name, what, _difference(expected, actual), rounding)
+
+    emulated = torch.cat([trace.logits for trace in seen.traces])
+    checks = [check("simulation_parity", "the emulator and the simulation", simulated, emulated)]
     if seen.modes_compared:
         hybrid, kv = seen.modes_compared
-        checks.append(
-            agrees_in_snr("hybrid_parity", "hybrid and kv mode", _difference(hybrid.logits, kv.logits), rounding)
-        )
+        checks.append(check("hybrid_parity", "hybrid and kv mode", hybrid.logits, kv.logits))
     return checks
 
 
