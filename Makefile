@@ -8,7 +8,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,qnn]'
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,qnn,lm-eval]'
 	touch $@
 
 demo: setup

@@ -49,6 +49,10 @@ stages:
     metrics:
       - outputs/metrics.json:
           cache: false
+    plots:
+      - outputs/plots/error: {cache: false, x: block, y: error, title: Error after each block}
+      - outputs/plots/bytes: {cache: false, x: block, y: mb, title: Size of each block}
+      - outputs/plots/size: {cache: false, x: mb, y: estimated_kl, title: Size against KL}
   publish:
     cmd: pteline stage publish configs/smollm2-135m.yaml --out outputs
     deps:

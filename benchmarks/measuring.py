@@ -20,10 +20,14 @@ PTELINE = [sys.executable, "-m", "pteline"]
 _SAMPLE_SECONDS = 1.0
 
 
-def arguments(description: str) -> argparse.Namespace:
+def new_folder_parser(description: str, needs_text: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="a new folder for the files and logs")
-    parser.add_argument("--text", type=Path, help="WikiText-2's test split; without it accuracy is not scored")
+    parser.add_argument("--text", type=Path, required=needs_text, help="WikiText-2's test split, to score accuracy on")
+    return parser
+
+
+def parsed(parser: argparse.ArgumentParser) -> argparse.Namespace:
     given = parser.parse_args()
     if given.text and not given.text.is_file():
         parser.error(f"{given.text} is not a file")

@@ -1,13 +1,13 @@
 """pteline's whole cold run for SM8650 beside `llama.py --compile_only`."""
 
-from measuring import CONFIG, MODEL, PTELINE, accuracy_of, arguments, cost_of, report
+from measuring import CONFIG, MODEL, PTELINE, accuracy_of, cost_of, new_folder_parser, parsed, report
 from pteline.checkpoint.source import fetch
 from pteline.store.releases import find_bundle
 from qnn_peer import compile_command
 
 
 def main() -> None:
-    given, checkpoint = arguments(__doc__), fetch(MODEL)  # neither side is timed downloading
+    given, checkpoint = parsed(new_folder_parser(__doc__)), fetch(MODEL)  # neither side is timed downloading
     ours, theirs = given.folder / "pteline", given.folder / "llama.py"
     results = {
         "pteline": cost_of([*PTELINE, "run", CONFIG, "--target", "sm8650", "--workspace", ours / "workspace"], ours),

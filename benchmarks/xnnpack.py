@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from measuring import CONFIG, MODEL, PTELINE, accuracy_of, arguments, cost_of, report
+from measuring import CONFIG, MODEL, PTELINE, accuracy_of, cost_of, new_folder_parser, parsed, report
 from pteline.checkpoint.source import fetch
 from pteline.runtime.kernels import load_kernels
 from pteline.store.releases import find_bundle
@@ -43,7 +43,7 @@ def _spread(values: list[float]) -> str:
 
 
 def main() -> None:
-    given, checkpoint = arguments(__doc__), fetch(MODEL)  # neither side is timed downloading
+    given, checkpoint = parsed(new_folder_parser(__doc__)), fetch(MODEL)  # neither side is timed downloading
     ours, theirs = given.folder / "pteline", given.folder / "export_llm"
     results = {
         "pteline": cost_of([*PTELINE, "run", CONFIG, "--target", "cpu", "--workspace", ours / "workspace"], ours),

@@ -8,6 +8,7 @@ from prefect.states import Completed, Failed
 
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.step import Step
+from pteline.tasks.artifacts import attach_report
 from pteline.tasks.stages import Piece, submit
 
 
@@ -30,6 +31,7 @@ def export(name: str, execution: Execution) -> State[Any]:
             try:
                 future.result()
                 execution.succeed(piece.step, piece.outcome)
+                attach_report(piece)
             except Exception as error:
                 execution.fail(piece.step, error)
     finally:

@@ -68,7 +68,8 @@ class ModelConfig(Settings):
 
 class CalibrationConfig(Settings):
     data: _DataFiles = Field(default_factory=list)
-    tokens: int = Field(default=16384, ge=16)
+    tokens: int | None = Field(default=None, ge=16)  # None leaves it to each target's effort
+    seed: int = Field(default=0, ge=0, lt=2**63)
 
 
 class ValidationConfig(Settings):

@@ -71,7 +71,7 @@ def test_inspect_describes_a_bundle_and_a_bare_file(published):
     described = published.json("inspect", published.releases)
     assert [tensor["shape"] for tensor in described["methods"]["forward"]["inputs"]] == [[1, 16], [1]]
     assert (described["metadata"]["get_max_context_len"], described["metadata"]["get_eos_ids"]) == (64, 1)
-    assert {"layers": ["embedding"], "weights": "int8, per channel"}.items() <= described["encodings"][0].items()
+    assert {"layers": ["embedding"], "weights": "int4, groups of 32"}.items() <= described["encodings"][0].items()
     bare = shutil.copyfile(find_bundle(published.releases).folder / "model.pte", published.folder / "[bold]x.pte")
     printed = published.call("inspect", bare).stdout
     assert "TextLLMRunner: accepts it" in printed and "[bold]x.pte" in printed
@@ -83,8 +83,7 @@ def test_inspect_describes_a_bundle_and_a_bare_file(published):
 def test_plan_predicts_the_file_and_writes_nothing(project, first_run):
     plan = project.plan()
     assert [(shard["first_layer"], shard["last_layer"]) for shard in plan["shards"]] == [(0, 0), (1, 1)]
-    # The program around the weights is large only beside so tiny a model.
-    assert 0 < (find_bundle(first_run.releases).folder / "model.pte").stat().st_size - plan["file_bytes"] < 60_000
+    assert 0 <= plan["file_bytes"] - (find_bundle(first_run.releases).folder / "model.pte").stat().st_size < 30_000
     assert plan["quantize_seconds"].keys() == {"fast", "default", "best"}
     assert "runs: never built" in project.call("plan", "pteline.yaml").stdout
     assert not project.workspace.exists()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import sem
 from torch.nn import functional
 
 from pteline.evaluation.checks import agrees_in_kl, agrees_in_snr, no_problems
@@ -11,7 +12,6 @@ from pteline.evaluation.gates import judge
 from pteline.evaluation.ladder import long_prompt
 from pteline.evaluation.measurements import Measurements
 from pteline.evaluation.metrics import Scorer, Window
-from pteline.evaluation.report import render_report
 from pteline.quant.recipe import Gates
 from tiny import snr_db
 
@@ -86,6 +86,10 @@ def test_scores_agree_with_torchs_own_losses():
     loss = functional.cross_entropy(logits, torch.tensor(targets))
     assert score.perplexity == pytest.approx(loss.exp().item(), rel=1e-4)
     assert score.ppl_ratio == pytest.approx(score.perplexity / score.reference_perplexity)
+    losses = functional.cross_entropy(logits, torch.tensor(targets), reduction="none")
+    assert score.perplexity_standard_error == pytest.approx(score.perplexity * sem(losses), rel=1e-4)
+    assert score.top1_standard_error == pytest.approx(sem(logits.argmax(-1) == reference.argmax(-1)))
+    assert score.kl_median < score.kl_99th_percentile
     assert score.snr_db == pytest.approx(snr_db(reference, logits), rel=1e-4)
     assert score.top1 == pytest.approx((logits.argmax(-1) == reference.argmax(-1)).float().mean().item())
 
@@ -105,8 +109,6 @@ def test_the_long_prompt_fits_the_context_and_crosses_a_chunk_whenever_it_can(co
     assert window.first + 1 > chunk or chunk == context
 
 
-def test_model_output_stays_text_in_the_report():
-    verdict = judge(measurements(answers=[{"prompt": "p", "text": "<script>alert(1)</script>"}]), GATES)
-    page = render_report("<b>title", verdict, [], {"fact": "{{ 1 + 1 }}"}, {"<b>": 0.1})
-    assert "<script" not in page and "<b>" not in page
-    assert "&lt;script&gt;alert(1)" in page and "{{ 1 + 1 }}" in page
+def test_a_file_above_its_size_limit_is_rejected():
+    large = measurements(program__size_bytes=1001)
+    assert (judge(large, GATES, max_bytes=1001).cause, judge(large, GATES, max_bytes=1000).cause) == (None, "size")

@@ -13,6 +13,7 @@ from pteline.backends.qnn.compiler import compile_options
 from pteline.backends.qnn.lowering import CONTENTS_FILE, LoweredShard, record_graph, write_shard
 from pteline.backends.qnn.simulation import simulate, simulator_of
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
+from pteline.quant.encodings import ENCODINGS_FILE, Encodings
 from pteline.quant.simulation import QuantizedParts
 from pteline.runtime.contracts import static_runner_objections
 from pteline.runtime.hybrid import HybridSession
@@ -83,6 +84,16 @@ def test_every_recipe_runs_on_the_emulator_as_simulated(recipe, npu):
     actual, (simulation_floor, float_floor) = emulated(npu, chosen), FLOORS[recipe]
     assert snr_db(simulate(simulator, [TOKENS[:40]])(0, slice(None)), actual) > simulation_floor
     assert snr_db(transformers_logits(npu.folder / "checkpoint", TOKENS[:40]), actual) > float_floor
+
+
+def test_a_size_limit_mixes_precisions_and_is_kept(npu):
+    recipe = "targets.npu.quantization=16a4w_block"
+    limit = f"targets.npu.max_size_mb={npu.request(UNSHARED, recipe).targets[0].file_bytes / 1e6 + 0.06}"
+    built = npu.build_here("validate npu gates", UNSHARED, recipe, limit, "validation={max_kl: 9, max_ppl_ratio: 99}")
+    verdict = Verdict.read(built["validate npu gates"] / VERDICT_FILE)
+    assert verdict.passed and "max_size_mb" in verdict.to_json(), verdict.message
+    grids = Encodings.read(built[QUANTIZED] / ENCODINGS_FILE).weights
+    assert {grid.bits for name, grid in grids.items() if name.startswith("layers.")} == {4, 8}
 
 
 def test_hybrid_and_kv_agree_on_the_emulator_with_either_updater(npu):

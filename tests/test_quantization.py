@@ -1,3 +1,4 @@
+import shutil
 from itertools import combinations, pairwise
 
 import pytest
@@ -7,17 +8,21 @@ from hypothesis import strategies as st
 
 from pteline.backends.sharding import balanced_runs
 from pteline.checkpoint.reader import read_checkpoint
+from pteline.files import folder_digests
 from pteline.model.decoder import Head, Parts, final_residuals
 from pteline.quant.clipping import best_limit, magnitude_counts
 from pteline.quant.encodings import WeightEncoding
-from pteline.quant.gptq import corrected, round_with_feedback
+from pteline.quant.gptq import Moments, corrected, round_heads_with_feedback, round_with_feedback
 from pteline.quant.methods import Methods
 from pteline.quant.quantizer import quantize
+from pteline.quant.rotation import RotatedWeights
 from pteline.quant.rounding import dequantize, round_weight
+from pteline.quant.sensitivity import FIRST, measure_sensitivity
 from pteline.quant.simulation import QuantizedParts
 from pteline.quant.smoothing import SmoothedWeights, smoothing_factors
 from pteline.quant.statistics import channel_statistics
-from tiny import random_tokens, save_tiny, snr_db, transformers_logits
+from pteline.quant.table import FactoredWeights
+from tiny import edit_tensors, random_tokens, save_tiny, snr_db, transformers_logits
 
 GROUPED = WeightEncoding(bits=4, group_size=32, scale_dtype="bfloat16")
 ENCODINGS = [GROUPED, WeightEncoding(bits=4, group_size=32, scale_dtype="float16"), WeightEncoding(bits=8)]
@@ -80,8 +85,8 @@ def test_feedback_and_then_refinement_lower_the_output_error_on_the_backends_gri
         difference = dequantize(codes, scales) - weight
         return ((difference @ moments) * difference).sum()
 
-    plain, fed = round_weight(weight, encoding), round_with_feedback(weight, encoding, moments, 10**5)
-    codes, scales = round_with_feedback(weight, encoding, moments, 10**5, refinements=2)
+    plain, fed = round_weight(weight, encoding), round_with_feedback(weight, encoding, Moments.over(moments, 10**5))
+    codes, scales = round_with_feedback(weight, encoding, Moments.over(moments, 10**5), refinements=2)
     assert output_error(codes, scales) < output_error(*fed) < 0.5 * output_error(*plain)
     assert encoding.limits[0] <= codes.min() and codes.max() <= encoding.limits[1]
     assert scales.dtype == plain[1].dtype and scales.min() > 0
@@ -90,11 +95,53 @@ def test_feedback_and_then_refinement_lower_the_output_error_on_the_backends_gri
         assert torch.allclose(multiples, multiples.round(), atol=1e-4)
 
 
+def test_rows_of_a_head_make_up_for_each_other_where_its_outputs_are_correlated():
+    weight, moments = normal(64, 96), Moments.over(correlated_moments(), 10**5)
+    outputs = torch.stack([correlated_moments(32), correlated_moments(32).flip(0, 1)])
+
+    def error(rounded):
+        difference = dequantize(*rounded) - weight
+        return (torch.block_diag(*outputs) @ difference @ moments.matrix * difference).sum()
+
+    together = round_heads_with_feedback(weight, GROUPED, moments, outputs)
+    assert error(together) < 0.6 * error(round_with_feedback(weight, GROUPED, moments))
+
+
+def test_a_first_tokens_worth_follows_transformers_gradients(checkpoint):
+    from transformers import AutoModelForCausalLM
+
+    model, tokens, outputs = AutoModelForCausalLM.from_pretrained(checkpoint), random_tokens(24), []
+    model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *given: outputs.append(given[2]))
+    logits, power = model(torch.tensor([tokens])).logits[0], 0
+    for _ in range(300):
+        drawn = torch.multinomial(logits.softmax(-1), 1)[:, 0]
+        loss = torch.nn.functional.cross_entropy(logits, drawn)
+        power += torch.autograd.grad(loss, outputs[0], retain_graph=True)[0][0].square().sum(1)
+    read = read_checkpoint(checkpoint)
+    measured = measure_sensitivity(Parts(read.spec, read.weights()), [tokens] * 300, 0, lambda *_: None)
+    assert float(measured[f"layers.1.attn.v_proj{FIRST}"]) == pytest.approx(float(power[0] / power[1:].mean()), rel=0.2)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_factoring_the_table_leaves_the_function_as_it_is_and_whitens_it(is_tied, tmp_path):
+    save_tiny(tmp_path, tie_word_embeddings=is_tied)
+
+    def skew(tensors):
+        table = tensors["model.embed_tokens.weight" if is_tied else "lm_head.weight"]
+        table += 0.3 * normal(512, 1) * normal(1, 64, seed=1) + 0.3
+
+    edit_tensors(tmp_path / "model.safetensors", skew)
+    read, tokens = read_checkpoint(tmp_path), random_tokens(20)
+    parts = Parts(read.spec, RotatedWeights(read.spec, FactoredWeights(read.weights(), torch.ones(512), is_tied, 0)))
+    logits = Head(parts)(final_residuals(parts, [tokens])[0])
+    assert (logits - transformers_logits(tmp_path, tokens)).abs().max() < 1e-3
+    spreads = torch.linalg.svdvals(parts.weight("head"))
+    assert spreads.max() < 1.01 * spreads.min()
+
+
 def test_a_linear_whose_inputs_are_all_zero_is_rounded_plainly():
-    weight, nothing = normal(4, 64), torch.zeros(64, 64)
-    codes, scales = round_with_feedback(
-        corrected(weight, nothing, torch.zeros(4, 64), 9), GROUPED, nothing, 9, refinements=1
-    )
+    weight, nothing = normal(4, 64), Moments.over(torch.zeros(64, 64), 9)
+    codes, scales = round_with_feedback(corrected(weight, nothing, torch.zeros(4, 64)), GROUPED, nothing, refinements=1)
     assert (dequantize(codes, scales) - weight).abs().max() < 0.5
 
 
@@ -121,6 +168,16 @@ def test_each_method_brings_unseen_text_closer_to_transformers_and_repeats_exact
     plain, fed = logits_with("plain", feedback=False, correct=False), logits_with("fed", correct=False)
     assert snr_db(expected, plain) < snr_db(expected, fed) < snr_db(expected, everything := logits_with("all"))
     assert torch.equal(everything, logits_with("again"))
+
+
+def test_a_seed_repeats_every_byte_and_another_one_changes_them(project):
+    def weights(seed):
+        shutil.rmtree(project.workspace, ignore_errors=True)
+        for scratch in project.folder.glob("scratch-*"):
+            shutil.rmtree(scratch)
+        return folder_digests(project.build_here("quantize cpu", f"calibration.seed={seed}")["quantize cpu"])
+
+    assert weights(7) == weights(7) != weights(8)
 
 
 def test_a_range_is_clipped_only_where_that_lowers_the_error():

@@ -1,6 +1,7 @@
 import pytest
 
 from pteline.errors import InputError
+from tiny import edit_json, edit_tensors
 
 FOUR_BITS = "{match: '*', bits: 4, group_size: 32}"
 
@@ -44,6 +45,15 @@ def test_integer_weights_need_integer_activations(project):
         encodings(project, FOUR_BITS, activations="float")
 
 
-@pytest.mark.parametrize(("recipe", "count"), [("none", 0), ("8da8w", 16), ("8da4w", 16)])
+@pytest.mark.parametrize(("recipe", "count"), [("none", 0), ("8da8w", 17), ("8da4w", 18)])
 def test_a_built_in_recipe_quantizes_every_weight_or_none(recipe, count, project):
     assert len(project.request(f"targets.cpu.quantization={recipe}").targets[0].encodings.weights) == count
+
+
+def test_a_table_is_shared_only_if_both_ends_have_the_same_numbers_and_precision(project):
+    checkpoint = project.folder / "checkpoint"
+    edit_json(checkpoint / "config.json", tie_word_embeddings=True)
+    assert not encodings(project, FOUR_BITS).shared_table
+    edit_tensors(checkpoint / "model.safetensors", lambda t: t["lm_head.weight"].copy_(t["model.embed_tokens.weight"]))
+    assert encodings(project, FOUR_BITS).shared_table
+    assert not encodings(project, f"{FOUR_BITS}, {{match: embedding, bits: 8}}").shared_table

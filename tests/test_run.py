@@ -69,6 +69,8 @@ def test_another_context_reuses_the_stages_before_lower_and_gc_frees_the_old(pub
     assert published.plan(*longer)["stages"]["lower"]["reasons"] == ["max_seq_len changed"]
     target = published.run(*longer)
     assert (reused(target), target["version"]) == (["calibrate", "quantize", "shard"], 2)
+    report = Path(target["report"]).read_text()
+    assert "Since version 1" in report and "What differs: max_seq_len: 64 → 96." in report
     assert published.json("gc", "--dry-run")["removed_artifacts"] == 4
     assert published.json("gc")["removed_artifacts"] == 4
     assert reused(published.plan(*longer)) == STAGES

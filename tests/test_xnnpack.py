@@ -13,16 +13,17 @@ from pteline.backends.xnnpack.lowering import lower_shard
 from pteline.backends.xnnpack.parts import XnnpackParts
 from pteline.backends.xnnpack.pieces import Piece
 from pteline.errors import InputError, PtelineError
-from pteline.model.decoder import Head, Linear, final_residuals
+from pteline.model.decoder import Head, Linear, Parts, embedded, final_residuals
 from pteline.pipeline.jobs.calibrate import gather_statistics
 from pteline.pipeline.jobs.shard import cut_shard
 from pteline.quant.methods import Methods
 from pteline.quant.quantizer import quantize
+from pteline.quant.rotation import RotatedWeights
 from pteline.quant.simulation import QuantizedParts, SimulatedParts
 from pteline.runtime.contracts import runner_objections
-from pteline.runtime.program import summarize
+from pteline.runtime.program import read_flatbuffer, summarize
 from pteline.runtime.session import open_session
-from tiny import random_tokens, save_tiny, transformers_logits
+from tiny import random_tokens, save_tiny, snr_db, transformers_logits
 
 MIXED = """
 activations: dynamic8
@@ -56,9 +57,9 @@ runner.reset(); attempt("~" * 40, 2)
 class Build:
     """A three-layer model with biases, taken through quantize."""
 
-    def __init__(self, folder: Path, *overrides):
+    def __init__(self, folder: Path, *overrides, **shape):
         self.folder = folder
-        save_tiny(folder / "checkpoint", num_hidden_layers=3, attention_bias=True, mlp_bias=True, head_dim=24)
+        save_tiny(folder / "checkpoint", num_hidden_layers=3, attention_bias=True, mlp_bias=True, head_dim=24, **shape)
         (folder / "pteline.yaml").write_text(CONFIG)
         (folder / "mixed.yaml").write_text(MIXED)
         request = Project(folder).request(*overrides)
@@ -93,7 +94,8 @@ class Build:
 
 
 def test_a_float_file_matches_transformers_for_any_prompt_length_and_chunk(tmp_path):
-    build, tokens = Build(tmp_path, "targets.cpu.quantization=none").lower(), random_tokens(200)
+    build = Build(tmp_path, "targets.cpu.quantization=none", tie_word_embeddings=True).lower()
+    tokens = random_tokens(200)
     expected = transformers_logits(tmp_path / "checkpoint", tokens)
     for context, chunk in [(64, 16), (16, 1), (200, 200)]:
         model = build.assemble(context, chunk)
@@ -129,6 +131,35 @@ def test_a_file_with_every_kind_of_encoding_computes_the_simulation(tmp_path):
     assert (forward.kernel_calls["llama::custom_sdpa"], forward.kernel_calls["llama::update_cache"]) == (3, 6)
     assert not forward.undelegated_products
     assert [tensor.shape for tensor in forward.outputs] == [[1, 512]]
+
+
+@pytest.mark.parametrize("recipe", ["8da4w", "8da8w"])
+def test_a_tied_table_is_stored_once_and_serves_both_ends(recipe, tmp_path):
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    shape = {"tie_word_embeddings": True, "vocab_size": 4096}
+    build = Build(tmp_path, f"targets.cpu.quantization={recipe}", "targets.cpu.num_sharding=1", **shape)
+    model, tokens, parts = (
+        build.lower().assemble(64, 16),
+        [*random_tokens(37), 512, 513, 4095],
+        SimulatedParts(build.spec, build.quantized),
+    )
+    session = open_session(model)
+    actual = torch.stack([session.feed([token]) for token in tokens])
+    assert snr_db(Head(parts)(final_residuals(parts, [tokens])[0]), actual) > 25
+    assert snr_db(transformers_logits(tmp_path / "checkpoint", tokens), actual) > (6 if recipe == "8da4w" else 22)
+
+    if recipe == "8da4w":  # the commonest eighth of the tokens is rounded twice
+        floats = Parts(build.spec, RotatedWeights(build.spec, build.checkpoint.weights()))
+        exact, rounded = (embedded(given, [tokens[:37], [3000]]) for given in (floats, parts))
+        assert snr_db(exact[0], rounded[0]) > 30 > snr_db(exact[1], rounded[1]) > 15
+
+    content = model.read_bytes()
+    table = max(deserialize_pte_binary(content).named_data.buffers, key=len)
+    assert len(table) >= 4096 * 32 and content.count(table) == 1
+    assert len(content) <= build.target.file_bytes
+    offsets = [segment.offset for segment in read_flatbuffer(model)[0].segments]
+    assert offsets == sorted(offsets)
 
 
 def test_a_stamped_piece_has_the_bytes_of_one_compiled_with_a_symbolic_length(tmp_path):

@@ -5,9 +5,6 @@ weights:
   - match: "*"
     bits: 4
     group_size: 32
-  # Decoding reads one row of the embedding for each token but all of the head, so the 8 bits go where they cost no time.
-  - match: embedding
-    bits: 8
 gates:
   max_kl: 0.3
   max_ppl_ratio: 1.35

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from pteline.model.spec import ModelSpec
-from pteline.quant.encodings import Encodings
+from pteline.model.spec import ModelSpec, Part
+from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.methods import Effort
-from pteline.quant.recipe import Recipe
+from pteline.quant.recipe import Recipe, Rule
 from pteline.records import AnyCase, Settings
 from pteline.store.bundle import Runner
 
@@ -23,6 +23,7 @@ class TargetOptions(Settings):
     backend: str
     quantization: str
     effort: Annotated[Effort, AnyCase] = "default"
+    max_size_mb: PositiveFloat | None = None
     max_seq_len: int | None = Field(default=None, ge=8)
     prefill_ar_len: PositiveInt | None = None
     num_sharding: PositiveInt | None = None  # None is `auto`
@@ -73,9 +74,9 @@ class Backend(Protocol[Options]):
     delegate_id: str
     options: type[Options]
     recipes: tuple[str, ...]
-    # Called with `out`, `checkpoint`, `encodings`, `methods` and `statistics`. Writes the blocks and their table.
+    # Called with `out`, `checkpoint`, `encodings`, `methods`, `statistics` and `budget`. Writes the blocks.
     quantize_function: str
-    # Where the host can only emulate the file, `eval` scores this instead. It takes `quantized` in place of `model`.
+    # Where the host can only emulate the file, `eval` scores this: from `spec`, `quantized` and `windows` to logits.
     simulate_function: str | None
     # Called with `model`. Returns the `EncodingAudit` of a file whose tensors must agree on their encodings.
     audit_function: str | None
@@ -89,7 +90,13 @@ class Backend(Protocol[Options]):
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: Options) -> Encodings:
         """The grids that this backend's kernels use for a recipe. Raises InputError if there are none."""
 
+    def grid(self, part: Part, rule: Rule, recipe: Recipe, options: Options) -> WeightEncoding | None:
+        """The same for one weight under one rule."""
+
     def weight_copies(self, options: Options) -> int: ...
+
+    def overhead_bytes(self, spec: ModelSpec, options: Options) -> int:
+        """What the file holds beside its weights, or a little more."""
 
     def shard_budget(self, options: Options) -> int:
         """The most bytes of weights that `num_sharding: auto` puts in one shard."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from pteline.backends.protocol import Backend, TargetOptions
 from pteline.errors import InputError
-from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, blocks
+from pteline.model.spec import EMBEDDING, HEAD, ModelSpec
 from pteline.quant.encodings import Encodings
 from pteline.records import Stored
 
@@ -27,7 +27,7 @@ class Shard(Stored):
 def plan_shards(spec: ModelSpec, encodings: Encodings, backend: Backend[Any], options: TargetOptions) -> list[Shard]:
     """`num_sharding` shards, or as few as fit the backend's budget. The end shards hold the head and the embedding."""
     copies, count = backend.weight_copies(options), options.num_sharding
-    sizes = {name: copies * sum(map(encodings.stored_bytes, parts)) for name, parts in blocks(spec).items()}
+    sizes = {name: copies * sum(map(encodings.stored_bytes, parts)) for name, parts in encodings.blocks(spec).items()}
     costs = [size for name, size in sizes.items() if name not in (EMBEDDING, HEAD)]
     costs[0] += sizes[EMBEDDING] if EMBEDDING in backend.shard_blocks(spec, range(1)) else 0
     costs[-1] += sizes[HEAD]

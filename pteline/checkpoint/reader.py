@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pteline.checkpoint.hugging_face import read_spec
-from pteline.checkpoint.tensor_index import TensorLocation, index_tensors
+from pteline.checkpoint.tensor_index import TensorLocation, are_equal, index_tensors
 from pteline.checkpoint.tokenizer import (
     TOKENIZER_FILE,
     Tokenizer,
@@ -14,7 +14,7 @@ from pteline.checkpoint.tokenizer import (
 )
 from pteline.errors import InputError
 from pteline.files import damaged_files, file_digest, value_digest
-from pteline.model.spec import ModelSpec
+from pteline.model.spec import EMBEDDING, HEAD, ModelSpec
 from pteline.records import Record
 
 if TYPE_CHECKING:
@@ -57,6 +57,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise InputError(f"{folder} has no config.json. Give the folder that transformers' save_pretrained() wrote.")
     spec = read_spec(folder / "config.json")
     tensors = index_tensors(folder, spec)
+    if spec.tie_word_embeddings and not are_equal(folder, *(tensors[f"{name}.weight"] for name in (EMBEDDING, HEAD))):
+        spec = spec.model_copy(update={"tie_word_embeddings": False})  # as transformers does
     tokens = read_token_settings(folder)
     names = sorted({"config.json", TOKENIZER_FILE, *(location.file for location in tensors.values())})
     checkpoint = Checkpoint(

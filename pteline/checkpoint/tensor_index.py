@@ -1,5 +1,8 @@
 """Which safetensors file holds each tensor, checked against the spec from the headers alone."""
 
+import hashlib
+import json
+import os
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -9,6 +12,7 @@ from pteline.errors import InputError
 from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, all_parts
 from pteline.records import Record
 
+_READ_BYTES = 1 << 24
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
@@ -45,6 +49,21 @@ def index_tensors(folder: Path, spec: ModelSpec) -> dict[str, TensorLocation]:
             "compute something else. Use the config that was saved with these weights."
         )
     return index
+
+
+def are_equal(folder: Path, first: TensorLocation, second: TensorLocation) -> bool:
+    """Compares their bytes, without holding them."""
+    return first == second or _digest(folder, first) == _digest(folder, second)
+
+
+def _digest(folder: Path, location: TensorLocation) -> tuple[str, bytes]:
+    with (folder / location.file).open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))[location.name]
+        (start, stop), digest = header["data_offsets"], hashlib.sha256()
+        file.seek(start, os.SEEK_CUR)
+        for position in range(start, stop, _READ_BYTES):
+            digest.update(file.read(min(_READ_BYTES, stop - position)))
+    return header["dtype"], digest.digest()
 
 
 def _weight_files(folder: Path) -> list[str]:

@@ -73,11 +73,13 @@ class Tokenizer:
             ) from None
         return rendered[0]
 
-    def encode_prompt(self, prompt: str, raw: bool) -> list[int]:
+    def encode_prompt(self, prompt: str, raw: bool, now: datetime | None = None) -> list[int]:
         if raw or self.chat_template is None:
             tokens, prefix = self.encode(prompt), self.text_prefix
             return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
-        return self.encode(self.render_chat([{"role": "user", "content": prompt}], ask_reply=True, now=datetime.now()))
+        return self.encode(
+            self.render_chat([{"role": "user", "content": prompt}], ask_reply=True, now=now or datetime.now())
+        )
 
 
 def read_token_settings(folder: Path) -> TokenSettings:

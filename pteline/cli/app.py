@@ -166,20 +166,25 @@ def generate(
 def evaluate(
     context: typer.Context,
     bundle: BundlePath,
-    text: Annotated[Path, typer.Option(help="A text file to score on.")],
+    text: Annotated[Path | None, typer.Option(help="A text file to score on.")] = None,
     model: Annotated[
         str | None, typer.Option(help="The float checkpoint, if it moved or BUNDLE is a bare .pte.")
     ] = None,
     windows: Annotated[int, typer.Option(min=1, help="How many windows, from the start of the text.")] = 16,
     window_tokens: Annotated[int, typer.Option(min=8, help="The second half of each window is scored.")] = 512,
+    task: Annotated[list[str] | None, typer.Option(help="An lm-eval task. May be repeated.")] = None,
+    task_folder: Annotated[Path | None, typer.Option(help="A folder with lm-eval tasks of your own.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Most examples of each task.")] = None,
     as_json: Json = False,
     workspace: WorkspacePath = None,
 ) -> int:
     """Score a bundle against its float model."""
-    from pteline.cli.evaluate import evaluate_bundle
+    from pteline.cli.evaluate import Exam, evaluate_bundle
 
     shared = context.obj.given(as_json, workspace)
-    return evaluate_bundle(shared.terminal, shared.workspace, bundle, text, model, windows, window_tokens)
+    tasks = [name.strip() for names in task or [] for name in names.split(",") if name.strip()]
+    exam = Exam(text, windows, window_tokens, tasks, task_folder, limit)
+    return evaluate_bundle(shared.terminal, shared.workspace, bundle, model, exam)
 
 
 @app.command()

@@ -1,6 +1,9 @@
 """`pteline eval`."""
 
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from pteline.backends import BACKENDS
 from pteline.checkpoint.reader import Checkpoint, read_checkpoint
@@ -9,7 +12,7 @@ from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal, size
 from pteline.documents import read_text
 from pteline.errors import InputError
-from pteline.evaluation.measurements import Score
+from pteline.evaluation.measurements import Score, Simulation, Subject, TaskResult
 from pteline.quant.windows import cut
 from pteline.runtime.program import check_is_program
 from pteline.store.bundle import MODEL_FILE, Bundle, Inputs
@@ -20,42 +23,94 @@ from pteline.store.workspace import find_stand_in
 _CHARACTERS_PER_TOKEN = 32
 
 
-def evaluate_bundle(
-    terminal: Terminal, workspace: Path, path: Path, text: Path, source: str | None, windows: int, window_tokens: int
-) -> int:
-    content = read_text(text)[: windows * window_tokens * _CHARACTERS_PER_TOKEN]
-    bundle = None
+@dataclass(frozen=True)
+class Exam:
+    text: Path | None
+    windows: int
+    window_tokens: int
+    tasks: list[str]
+    task_folder: Path | None
+    limit: int | None
+
+
+def evaluate_bundle(terminal: Terminal, workspace: Path, path: Path, source: str | None, exam: Exam) -> int:
+    _check(exam)
+    wanted = exam.windows * exam.window_tokens
+    content = read_text(exam.text)[: wanted * _CHARACTERS_PER_TOKEN] if exam.text else ""
+    subject, checkpoint = _subject(path, source, workspace)
+    tokens = checkpoint.tokenizer().encode(content)[:wanted]
+    if exam.text:
+        cut(tokens, exam.window_tokens)  # refuses a text that is too short
+
+    def run(label: str, function: str, **arguments: object) -> Any:
+        with terminal.progress() as bars:
+            arguments |= {"subject": subject, "checkpoint": checkpoint}
+            return run_isolated("eval", f"pteline.evaluation.{function}", arguments, bars.follower(label))
+
+    results, score = [], None
+    if exam.tasks:  # first, since a task's name or data may be at fault
+        folder = exam.task_folder and exam.task_folder.absolute()
+        found = run("lm-eval", "harness:run_tasks", tasks=exam.tasks, task_folder=folder, limit=exam.limit)
+        results = [TaskResult.model_validate(result) for result in found]
+    if exam.text:
+        score = Score.model_validate(
+            run("scoring", "yardstick:score_text", tokens=tokens, window_tokens=exam.window_tokens, count=exam.windows)
+        )
+    _show(terminal, subject, score, results)
+    return 0
+
+
+def _check(exam: Exam) -> None:
+    if not (exam.text or exam.tasks):
+        raise InputError("Give --text FILE to score on, or --task NAME for an lm-eval task.")
+    if not exam.tasks and (exam.task_folder or exam.limit):
+        raise InputError("--task-folder and --limit are for lm-eval. Add --task NAME; for a text, use --windows.")
+    if exam.task_folder and not exam.task_folder.is_dir():
+        raise InputError(f"--task-folder: {exam.task_folder} is not a folder. Give the one with the task's YAML file.")
+    if exam.tasks and not find_spec("lm_eval"):
+        raise InputError("--task needs lm-eval. Install pteline with its `lm-eval` extra.")
+
+
+def _subject(path: Path, source: str | None, workspace: Path) -> tuple[Subject, Checkpoint]:
     if path.is_file() and source:
         check_is_program(path)
-        model, checkpoint = path.absolute(), _read(source)
-    else:
-        bundle = find_bundle(path)
-        model, checkpoint = bundle.folder / MODEL_FILE, _float_model(bundle.manifest.inputs, source)
-    tokens = checkpoint.tokenizer().encode(content)[: windows * window_tokens]
-    cut(tokens, window_tokens)  # refuses a text that is too short
-    arguments = {"checkpoint": checkpoint, "tokens": tokens, "window_tokens": window_tokens, "count": windows}
-    simulation = BACKENDS[bundle.manifest.options["backend"]].simulate_function if bundle else None
-    if bundle and simulation:
-        arguments["quantized"] = _quantized_weights(bundle, workspace)
-        arguments["window_tokens"] = min(window_tokens, bundle.manifest.options["max_seq_len"])
-    else:
-        arguments["model"] = model
-    with terminal.progress() as bars:
-        function = simulation or "pteline.evaluation.yardstick:score_program"
-        score = Score.model_validate(run_isolated("eval", function, arguments, bars.follower("scoring")))
-    terminal.document(
-        score.model_dump(mode="json") | {"size_bytes": model.stat().st_size, "simulated": bool(simulation)}
-    )
+        return Subject(model=path.absolute()), _read(source)
+    bundle, simulation = find_bundle(path), None
+    checkpoint, options = _float_model(bundle.manifest.inputs, source), bundle.manifest.options
+    if function := BACKENDS[options["backend"]].simulate_function:
+        quantized = _quantized_weights(bundle, workspace)
+        simulation = Simulation(function=function, quantized=quantized, context=options["max_seq_len"])
+    return Subject(model=bundle.folder / MODEL_FILE, simulation=simulation), checkpoint
+
+
+def _show(terminal: Terminal, subject: Subject, score: Score | None, results: list[TaskResult]) -> None:
+    file_bytes, is_simulated = subject.model.stat().st_size, bool(subject.simulation)
+    tasks = [result.model_dump(mode="json") for result in results]
+    figures = score.model_dump(mode="json") if score else {}
+    terminal.document(figures | {"size_bytes": file_bytes, "simulated": is_simulated, "tasks": tasks})
     rows = [
-        ("scored", "the simulation, since this machine only emulates the file" if simulation else "the file itself"),
-        ("KL to the float model", f"{score.kl:.4f} ± {score.kl_standard_error:.4f} nats a token"),
-        ("perplexity", f"{score.perplexity:.2f}, against {score.reference_perplexity:.2f} in float"),
-        ("top-1 agreement", f"{score.top1:.1%}"),
-        ("tokens scored", str(score.tokens)),
-        ("file", size(model.stat().st_size)),
+        ("scored", "the simulation, since this machine only emulates the file" if is_simulated else "the file itself"),
+        ("file", size(file_bytes)),
     ]
+    if score:
+        perplexity = f"{score.perplexity:.2f} ± {score.perplexity_standard_error:.2f}"
+        rows += [
+            ("KL to the float model", f"{score.kl:.4f} ± {score.kl_standard_error:.4f} nats a token"),
+            ("", f"median {score.kl_median:.4f}, 99th percentile {score.kl_99th_percentile:.3f}"),
+            ("perplexity", f"{perplexity}, against {score.reference_perplexity:.2f} in float"),
+            ("", f"a ratio of {score.ppl_ratio:.3f} ± {score.ppl_ratio_standard_error:.3f}"),
+            ("top-1 agreement", f"{100 * score.top1:.1f} ± {score.top1_standard_error:.1%}"),
+            ("tokens scored", str(score.tokens)),
+        ]
+    for result in results:
+        spread = "" if result.standard_error is None else f" ± {result.standard_error:.4f}"
+        rows.append(
+            (
+                f"{result.task}, {result.metric}",
+                f"{result.value:.4f}{spread}, against {result.float_value:.4f} in float",
+            )
+        )
     terminal.table(["", ""], rows)
-    return 0
 
 
 def _quantized_weights(bundle: Bundle, workspace: Path) -> Path:

@@ -28,7 +28,10 @@ def show_plan(terminal: Terminal, request: Request) -> int:
             facts.append((stage, "reused" if step.cached else f"runs: {'; '.join(step.reasons)}"))
         terminal.table(["", ""], facts)
         terminal.say()
-        show_precision(terminal, target.precision)
+        if target.precision:
+            show_precision(terminal, target.precision)
+        else:
+            terminal.say("  quantize will choose each weight's precision, to fill max_size_mb.")
     terminal.say(
         f"\nThe run needs about {size(plan.disk_bytes)} of disk; {size(request.workspace.free_bytes())} are free."
     )

@@ -100,7 +100,7 @@ def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None
             )
         for warning in target.warnings:
             terminal.say(f"  warning: {warning}", "yellow")
-        for label, path in (("bundle", target.bundle), ("report", target.report)):
+        for label, path in (("bundle", target.bundle), ("report", target.report), ("chosen recipe", target.recipe)):
             if path:
                 terminal.say(f"  {label}: {path}")
     errors = {t.error.message: name for name, t in summary.targets.items() if t.error}

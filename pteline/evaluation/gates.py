@@ -15,6 +15,7 @@ _ADVICE = {
     "checkpoint": "pteline computes something else than transformers does for this model; please report it.",
     "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if you accept the loss.",
     "lower": "The file does not compute what was quantized. Run `pteline doctor`, and please report it.",
+    "size": "The compiler added more than was allowed for. Lower max_size_mb, or give the chosen recipe.yaml instead.",
     "tokenizer": "Export with a tokenizer.json that ExecuTorch can read.",
 }
 
@@ -37,7 +38,11 @@ class Verdict(Stored):
     warnings: list[str] = []
 
 
-def judge(measured: Measurements, gates: Gates, overlap: float = 0.0) -> Verdict:
+def judge(measured: Measurements, gates: Gates, overlap: float = 0.0, max_bytes: int | None = None) -> Verdict:
+    checks = measured.build_checks
+    if max_bytes:
+        size = measured.program.size_bytes / 1e6
+        checks = [*checks, at_most("max_size_mb", "the size in MB (max_size_mb)", size, max_bytes / 1e6, "size")]
     rungs = [
         Rung(name="transformers", title="transformers in float", status="reference"),
         _rung(
@@ -47,9 +52,9 @@ def judge(measured: Measurements, gates: Gates, overlap: float = 0.0) -> Verdict
             [logits_match("float_parity", "transformers", measured.float_graph, "checkpoint")],
         ),
         _rung("simulation", "the quantized simulation", measured.simulation, _quality(measured.simulation, gates)),
-        _rung("host", "the .pte on the host", measured.host, measured.build_checks + _quality(measured.host, gates))
+        _rung("host", "the .pte on the host", measured.host, checks + _quality(measured.host, gates))
         if measured.host
-        else _rung("host", "the .pte on the emulator", None, measured.build_checks),
+        else _rung("host", "the .pte on the emulator", None, checks),
         Rung(name="device", title="the .pte on a device", status="not run"),
     ]
     failures = ((rung, check) for rung in rungs for check in rung.checks if not check.passed)

@@ -1,5 +1,7 @@
 """What validation measured, before any gate is applied."""
 
+from pathlib import Path
+
 from pteline.records import Record, Stored
 from pteline.runtime.program import ProgramSummary
 
@@ -12,13 +14,39 @@ class Score(Record):
     tokens: int
     kl: float  # mean KL(reference || model), in nats a token
     kl_standard_error: float
+    kl_median: float = 0.0
+    kl_99th_percentile: float = 0.0
     perplexity: float
+    perplexity_standard_error: float = 0.0
     reference_perplexity: float
     ppl_ratio: float
+    ppl_ratio_standard_error: float = 0.0
     top1: float
+    top1_standard_error: float = 0.0
     max_logit_error: float
     max_logit: float
     snr_db: float  # the power of the reference's logits over that of the difference
+
+
+class TaskResult(Record):
+    task: str
+    metric: str
+    value: float
+    standard_error: float | None
+    float_value: float
+
+
+class Simulation(Record):
+    function: str  # a backend's `simulate_function`
+    quantized: Path
+    context: int
+
+
+class Subject(Record):
+    """What `eval` scores."""
+
+    model: Path
+    simulation: Simulation | None = None
 
 
 class Check(Record):
@@ -44,6 +72,7 @@ class EncodingAudit(Record):
 class Answer(Record):
     prompt: str
     text: str
+    float_text: str = ""
 
 
 class Measurements(Stored):

@@ -50,18 +50,28 @@ class Scorer:
 
     def score(self) -> Score:
         kl, loss, reference_loss, same, error, magnitude, signal, noise = torch.cat(self._rows, dim=1)
+        perplexity, ratio = float(loss.mean().exp()), float((loss - reference_loss).mean().exp())
         return Score(
             tokens=len(kl),
             kl=float(kl.mean().clamp(min=0)),
-            kl_standard_error=float(kl.std() / len(kl) ** 0.5),
-            perplexity=float(loss.mean().exp()),
+            kl_standard_error=_standard_error(kl),
+            kl_median=float(kl.median().clamp(min=0)),
+            kl_99th_percentile=float(kl.quantile(0.99).clamp(min=0)),
+            perplexity=perplexity,
+            perplexity_standard_error=perplexity * _standard_error(loss),
             reference_perplexity=float(reference_loss.mean().exp()),
-            ppl_ratio=float((loss - reference_loss).mean().exp()),
+            ppl_ratio=ratio,
+            ppl_ratio_standard_error=ratio * _standard_error(loss - reference_loss),
             top1=float(same.mean()),
+            top1_standard_error=_standard_error(same),
             max_logit_error=float(error.max()),
             max_logit=float(magnitude.max()),
             snr_db=float(10 * (signal.sum() / noise.sum()).log10()),
         )
+
+
+def _standard_error(values: Tensor) -> float:
+    return float(values.std() / len(values) ** 0.5)
 
 
 def session_logits(session: Session, window: Window) -> Tensor:

@@ -1,6 +1,6 @@
 """The first rung: the checkpoint in transformers' own code, in float32, with one layer in memory at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,40 @@ def reference_states(
     checkpoint: Checkpoint, windows: list[list[int]], on_layer: Callable[[int, int], None] = lambda done, total: None
 ) -> list[Tensor]:
     """For each window, the head's input [tokens, hidden]: far smaller than the logits that follow from it."""
+    model = _streamed_model(checkpoint, on_layer)
+    # Padding at the end cannot reach earlier positions.
+    longest = max(map(len, windows))
+    batch = torch.tensor([window + [0] * (longest - len(window)) for window in windows])
+    states = model(input_ids=batch, use_cache=False).last_hidden_state
+    return [state[: len(window)].clone() for state, window in zip(states, windows, strict=True)]
+
+
+@torch.no_grad()
+def greedy_answers(
+    checkpoint: Checkpoint, prompts: list[list[int]], count: int, stop_texts: Sequence[str] = ()
+) -> list[list[int]]:
+    """Up to `count` tokens for each prompt, without the stop token. They go together, since each step reads it all."""
+    model, head, tokenizer = _streamed_model(checkpoint), reference_head(checkpoint), checkpoint.tokenizer()
+    longest, cache = max(map(len, prompts)), None
+    tokens = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    answers, unfinished = [list[int]() for _ in prompts], set(range(len(prompts)))
+    for _ in range(count):
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        step = model(tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True)
+        tokens = head(step.last_hidden_state[:, -1:])[..., : tokenizer.size].argmax(-1)
+        mask, cache = torch.cat([mask, torch.ones_like(tokens)], 1), step.past_key_values
+        for row in sorted(unfinished):
+            has_ended = int(tokens[row]) in tokenizer.settings.stop_ids
+            answers[row] += [] if has_ended else [int(tokens[row])]
+            if has_ended or any(text in tokenizer.decode(answers[row]) for text in stop_texts):
+                unfinished.remove(row)
+        if not unfinished:
+            break
+    return answers
+
+
+def _streamed_model(checkpoint: Checkpoint, on_layer: Callable[[int, int], None] = lambda done, total: None) -> Any:
     from transformers import AutoConfig, AutoModel
 
     config = AutoConfig.from_pretrained(checkpoint.folder)
@@ -47,11 +81,7 @@ def reference_states(
     for index, layer in enumerate(model.layers):
         stream(f"layers.{index}", layer)
         layer.register_forward_hook(lambda *_, done=index + 1: on_layer(done, len(model.layers)))
-    # Padding at the end cannot reach earlier positions.
-    longest = max(map(len, windows))
-    batch = torch.tensor([window + [0] * (longest - len(window)) for window in windows])
-    states = model(input_ids=batch, use_cache=False).last_hidden_state
-    return [state[: len(window)].clone() for state, window in zip(states, windows, strict=True)]
+    return model
 
 
 def read_reference(folder: Path) -> tuple[list[list[int]], list[Tensor]]:

@@ -1,26 +1,48 @@
-"""report.html: one page, with no scripts and nothing to fetch."""
+"""The report: one page with no scripts and nothing to fetch, and the same in Markdown for Prefect's UI."""
 
+import re
 from importlib import resources
+from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+from markupsafe import Markup
 
+from pteline.evaluation.figures import Figures
 from pteline.evaluation.gates import Verdict
-from pteline.quant.encodings import Precision
+from pteline.evaluation.plots import draw_plots
 from pteline.runtime.program import grouped
+from pteline.store.bundle import MARKDOWN_REPORT_FILE, REPORT_FILE
+
+_MOST_NAMES = 12
 
 
-def render_report(
-    title: str, verdict: Verdict, precision: list[Precision], facts: dict[str, str], layer_errors: dict[str, float]
-) -> str:
-    template = resources.files("pteline.evaluation").joinpath("report.html.jinja").read_text(encoding="utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["megabytes"] = lambda count: f"{count / 1e6:.1f} MB"
-    environment.filters["brief"] = lambda tensors: "; ".join(grouped(tensors))
-    return environment.from_string(template).render(
-        title=title,
-        verdict=verdict,
-        measured=verdict.measurements,
-        precision=precision,
-        facts=facts,
-        layer_errors=layer_errors,
-    )
+def write_reports(out: Path, title: str, verdict: Verdict, figures: Figures, facts: dict[str, str]) -> None:
+    measured = verdict.measurements
+    content = {"title": title, "verdict": verdict, "measured": measured, "figures": figures, "facts": facts}
+    content["plots"] = {name: Markup(uri) for name, uri in draw_plots(figures, measured).items()}
+    for name, options in ((REPORT_FILE, {"autoescape": True}), (MARKDOWN_REPORT_FILE, {"finalize": _as_plain_text})):
+        environment = Environment(
+            loader=FunctionLoader(lambda file: resources.files("pteline.evaluation").joinpath(file).read_text("utf-8")),
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            **options,
+        )
+        environment.filters |= {
+            "megabytes": lambda count: f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB",
+            "brief": lambda tensors: "; ".join(grouped(tensors)),
+            "some": _some,
+        }
+        (out / name).write_text(environment.get_template(f"{name}.jinja").render(content), encoding="utf-8")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= _MOST_NAMES else f"{', '.join(names[:3])} and {len(names) - 3} more"
+
+
+def _as_plain_text(value: object) -> str:
+    """Character references mean nothing to Markdown, so no value can open a tag, a link or a cell."""
+    if isinstance(value, Markup):
+        return value
+    text = re.sub(r"[^\w\s,.%±-]|_|(?<=www)\.", lambda match: f"&#{ord(match[0])};", str(value), flags=re.IGNORECASE)
+    return "<br>".join(text.splitlines())

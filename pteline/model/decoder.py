@@ -11,7 +11,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pteline.model.rope import QuarterTurn, cos_sin, frequencies
-from pteline.model.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec, layer_name
+from pteline.model.spec import (
+    EMBEDDING,
+    EMBEDDING_MIX,
+    FINAL_NORM,
+    HEAD,
+    HEAD_COMMON,
+    HEAD_MEAN,
+    HEAD_MIX,
+    ModelSpec,
+    layer_name,
+)
 
 
 class Weights(Protocol):
@@ -55,8 +65,14 @@ class Parts:
     def bias(self, name: str) -> Tensor | None:
         return self.weights[f"{name}.bias"].float() if f"{name}.bias" in self.weights else None
 
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self.weights
+
     def embedding(self) -> nn.Module:
         return nn.Embedding.from_pretrained(self.weight(EMBEDDING))
+
+    def mix(self, name: str) -> nn.Module:
+        return self.linear(name) if self.has(name) else nn.Identity()
 
     def linear(self, name: str) -> nn.Module:
         return Linear(self.weight(name), self.bias(name))
@@ -116,10 +132,18 @@ class Head(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         self.norm = parts.norm(FINAL_NORM)
+        self.mix = parts.mix(HEAD_MIX)
         self.proj = parts.linear(HEAD)
+        self.common = parts.linear(HEAD_COMMON) if parts.has(HEAD_COMMON) else None
+        self.mean = parts.linear(HEAD_MEAN) if parts.has(HEAD_MEAN) else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.proj(self.norm(x))
+        x = self.norm(x)
+        logits = self.proj(mixed := self.mix(x))
+        if self.common is not None:
+            first = self.common(mixed)
+            logits = logits + functional.pad(first, (0, logits.shape[-1] - first.shape[-1]))
+        return logits if self.mean is None else logits + self.mean(x)
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -127,20 +151,40 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
+class Layer(nn.Module):
+    """Both halves, for a window that starts at position 0 and has no cache."""
+
+    def __init__(self, parts: Parts, index: int) -> None:
+        super().__init__()
+        self.before, self.after = BeforeAttention(parts, index), AfterAttention(parts, index)
+        self._frequencies = frequencies(parts.spec)
+        self._angles: dict[int, list[Tensor]] = {}
+
+    def attend(self, x: Tensor) -> Tensor:
+        if (length := x.shape[1]) not in self._angles:
+            self._angles[length] = [table.to(x.device) for table in cos_sin(self._frequencies, torch.arange(length))]
+        return causal_attention(*self.before(x, *self._angles[length]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.after(x, self.attend(x))
+
+
+@torch.no_grad()
+def embedded(parts: Parts, windows: list[list[int]]) -> list[Tensor]:
+    table, mix = parts.weight(EMBEDDING), parts.mix(EMBEDDING_MIX)
+    if parts.has(EMBEDDING_MIX) and parts.has(HEAD_COMMON):
+        common = parts.weight(HEAD_COMMON)
+        table[: len(common)] += common
+    return [mix(table[torch.tensor([window]).to(table.device)]) for window in windows]
+
+
 @torch.no_grad()
 def final_residuals(
     parts: Parts, windows: list[list[int]], on_layer: Callable[[int, int], None] = lambda done, total: None
 ) -> list[Tensor]:
     """Run windows of tokens with one layer in memory at a time. Each result is `Head`'s input, [tokens, hidden]."""
-    spec = parts.spec
-    embedding = parts.embedding()
-    residuals = [embedding(torch.tensor([window])) for window in windows]
-    del embedding
-    cos, sin = cos_sin(frequencies(spec), torch.arange(max(map(len, windows))))
-    for index in range(spec.num_hidden_layers):
-        before, after = BeforeAttention(parts, index), AfterAttention(parts, index)
-        for number, x in enumerate(residuals):
-            length = x.shape[1]
-            residuals[number] = after(x, causal_attention(*before(x, cos[:, :length], sin[:, :length])))
-        on_layer(index + 1, spec.num_hidden_layers)
+    residuals, count = embedded(parts, windows), parts.spec.num_hidden_layers
+    for index in range(count):
+        residuals = list(map(Layer(parts, index), residuals))
+        on_layer(index + 1, count)
     return [x[0] for x in residuals]

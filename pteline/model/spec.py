@@ -9,6 +9,12 @@ from pteline.records import Record
 EMBEDDING = "embedding"
 FINAL_NORM = "norm"
 HEAD = "head"
+# What quantize may factor out of the two tables: a square matrix for each, and the mean row. No checkpoint has them.
+EMBEDDING_MIX = "embedding.mix"
+HEAD_MIX = "head.mix"
+HEAD_MEAN = "head.mean"
+# What rounding lost of the head's first rows, which a tokenizer gives to its commonest tokens. Its last row is zero.
+HEAD_COMMON = "head.common"
 
 
 class Rope(Record):

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from pteline.errors import InputError
+from pteline.evaluation.figures import FIGURES_FILE, Figures
 from pteline.files import move_into_place, partial_name, write_atomically
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.step import Step
@@ -12,6 +13,7 @@ from pteline.pipeline.summary import Summary
 
 FINGERPRINT_FILE = "fingerprint.json"
 METRICS_FILE = "metrics.json"
+PLOTS_FOLDER = "plots"
 _MARKER_FILE = "pteline-stage.json"
 
 
@@ -42,6 +44,23 @@ def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path)
             if t.metrics
         }
         write_atomically(out / METRICS_FILE, _json(metrics))
+        _write_plots(steps, execution, out / PLOTS_FOLDER)
+
+
+def _write_plots(steps: list[Step], execution: Execution, folder: Path) -> None:
+    """A file for each target and plot, since DVC draws one line for each file."""
+    for step in steps:
+        figures = Figures.read(execution.outcomes[step].artifact.folder / FIGURES_FILE)
+        blocks = list(enumerate(figures.blocks))
+        plots: dict[str, list[dict[str, object]]] = {
+            "error": [{"block": n, "name": b.name, "error": b.error} for n, b in blocks if b.error is not None],
+            "bytes": [{"block": n, "name": b.name, "mb": sum(b.stored_bytes.values()) / 1e6} for n, b in blocks],
+            "size": [{"mb": point.size_bytes / 1e6, "estimated_kl": point.kl} for point in figures.frontier.points],
+        }
+        for name, rows in plots.items():
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            if rows:
+                write_atomically(folder / name / f"{step.target}.json", _json(rows))
 
 
 def _fingerprint(execution: Execution) -> dict[str, object]:

@@ -13,6 +13,7 @@ _PACKAGE = Path(pteline.__file__).parent
 _LIBRARIES = (
     "executorch",
     "jinja2",
+    "matplotlib",
     "pytorch_tokenizers",
     "safetensors",
     "tokenizers",

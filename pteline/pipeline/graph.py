@@ -8,8 +8,7 @@ from pteline.files import partial_name
 from pteline.pipeline.jobs.publish import RECEIPT_FILE
 from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import Step
-from pteline.quant.encodings import precision_table
-from pteline.quant.methods import methods_for
+from pteline.quant.methods import SENSITIVITY_TOKENS, TOKENS
 from pteline.store.artifacts import Artifact
 from pteline.store.bundle import Inputs
 from pteline.store.releases import Release
@@ -19,14 +18,25 @@ _JOBS = "pteline.pipeline.jobs"
 
 def steps_of(request: Request) -> list[Step]:
     """Every step, each after those that it needs."""
-    checkpoint, tokens = request.checkpoint, request.config.calibration.tokens
+    checkpoint, calibration = request.checkpoint, request.config.calibration
+    tokens = calibration.tokens or TOKENS["best"]
     statistics = Step(
         stage="calibrate",
         piece="statistics",
         target=None,
         function=f"{_JOBS}.calibrate:gather_statistics",
-        settings={"checkpoint": checkpoint, "calibration_text": request.calibration, "tokens": tokens},
+        settings={
+            "checkpoint": checkpoint,
+            "calibration_text": request.calibration,
+            "tokens": tokens,
+            "seed": calibration.seed,
+        },
         uses_all_cores=True,
+        # The backward pass keeps each layer's input on disk.
+        disk_bytes=4
+        * min(tokens, SENSITIVITY_TOKENS)
+        * checkpoint.spec.hidden_size
+        * checkpoint.spec.num_hidden_layers,
     )
     reference = Step(
         stage="calibrate",
@@ -50,11 +60,12 @@ def _target_steps(request: Request, target: Target, statistics: Step, reference:
         settings={
             "checkpoint": request.checkpoint,
             "encodings": target.encodings,
-            "methods": methods_for(target.options.effort, target.encodings),
+            "methods": request.methods(target),
+            "budget": target.budget,
         },
         needs={"statistics": statistics},
         uses_all_cores=True,
-        disk_bytes=2 * target.weight_bytes if target.encodings.weights else target.weight_bytes,
+        disk_bytes=2 * target.file_bytes if target.encodings.weights else target.file_bytes,
     )
     yield quantized
     backend, spec = target.backend, request.checkpoint.spec
@@ -128,7 +139,7 @@ def _lowering_steps(
         settings={"spec": spec, "tokens": request.checkpoint.tokens, **assemble.settings},
         needs={"quantized": quantized, "lowered": lowered},
         is_output=not is_twin,
-        disk_bytes=growth * target.weight_bytes,
+        disk_bytes=growth * target.file_bytes,
     )
     return [*lowered, assembly]
 
@@ -155,10 +166,13 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Ste
         settings={
             "gates": target.gates,
             "title": f"{request.config.name}: {target.name}",
-            "precision": precision_table(request.checkpoint.spec, target.encodings),
+            "max_bytes": target.budget.max_bytes,
+            "spec": request.checkpoint.spec,
             "facts": facts,
         },
         needs=needs,
+        # For the comparison with the latest release. In the key, publishing would outdate its own report.
+        unkeyed={"releases": target.releases.folder, "inputs": _inputs(request), "options": _resolved(target)},
         rejection=rejection,
     )
 
@@ -169,7 +183,6 @@ def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> S
         return target.releases.latest() == release and target.releases.is_intact(release)
 
     config, checkpoint = request.config, request.checkpoint
-    options = target.options.model_copy(update=target.gates.model_dump())
     staging = target.releases.folder / partial_name()
     return Step(
         stage="publish",
@@ -186,18 +199,26 @@ def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> S
         needs=needs,
         unkeyed={
             "staging": staging,
-            "config": config.model_copy(update={"targets": {target.name: options}}),
-            "precision": precision_table(checkpoint.spec, target.encodings),
-            "inputs": Inputs(
-                source=config.model.source,
-                revision=checkpoint.hub_commit,
-                checkpoint=checkpoint.digest,
-                checkpoint_files=checkpoint.files,
-                calibration_text=request.calibration.digest,
-                validation_text=request.validation.digest,
-            ),
+            "config": config.model_copy(update={"targets": {target.name: _resolved(target)}}),
+            "inputs": _inputs(request),
         },
         scratch=(staging,),
-        disk_bytes=0 if config.publish.remote else target.weight_bytes,
+        disk_bytes=0 if config.publish.remote else target.file_bytes,
         still_holds=is_latest_and_intact,
+    )
+
+
+def _resolved(target: Target) -> TargetOptions:
+    return target.options.model_copy(update=target.gates.model_dump())
+
+
+def _inputs(request: Request) -> Inputs:
+    checkpoint = request.checkpoint
+    return Inputs(
+        source=request.config.model.source,
+        revision=checkpoint.hub_commit,
+        checkpoint=checkpoint.digest,
+        checkpoint_files=checkpoint.files,
+        calibration_text=request.calibration.digest,
+        validation_text=request.validation.digest,
     )

@@ -10,7 +10,7 @@ from pteline.pipeline.graph import steps_of
 from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import STAGES, Artifacts, Step
 from pteline.quant.encodings import BYTES, Precision, precision_table
-from pteline.quant.methods import EFFORTS, Effort, estimated_core_seconds, methods_for
+from pteline.quant.methods import EFFORTS, Effort, estimated_core_seconds
 from pteline.quant.recipe import Gates
 from pteline.records import Record
 from pteline.store.artifacts import Artifact
@@ -39,7 +39,7 @@ class TargetPlan(Record):
     gates: Gates
     effort: str
     quantize_seconds: dict[str, int]  # a rough guess for each effort
-    precision: list[Precision]
+    precision: list[Precision]  # empty under max_size_mb, where quantize chooses
     shards: list[ShardPlan]
     file_bytes: int
     kv_cache_bytes: int
@@ -110,8 +110,7 @@ def _why(request: Request, step: Step, artifacts: Artifacts) -> str:
 
 
 def _quantize_seconds(request: Request, target: Target, effort: Effort) -> int:
-    methods, parameters = methods_for(effort, target.encodings), parameter_count(request.checkpoint.spec)
-    work = estimated_core_seconds(methods, parameters, request.config.calibration.tokens)
+    work = estimated_core_seconds(request.methods(target, effort), parameter_count(request.checkpoint.spec))
     return ceil(work / available_cores() ** _CORE_SCALING) if target.encodings.weights else 0
 
 
@@ -126,6 +125,8 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
     cache = 2 * spec.num_hidden_layers * options.context * spec.num_key_value_heads * spec.head_dim
     cache *= BYTES[target.encodings.cache]
     largest_block = max(4 * sum(part.size for part in parts) for parts in blocks(spec).values())
+    validating = 3 * target.file_bytes + 2 * cache  # the file in two runtimes
+    quantizing = 4 * request.methods(target).tokens * (4 * spec.hidden_size + spec.intermediate_size)
     return TargetPlan(
         backend=options.backend,
         quantization=options.quantization,
@@ -134,14 +135,13 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
         gates=target.gates,
         effort=options.effort,
         quantize_seconds={effort: _quantize_seconds(request, target, effort) for effort in EFFORTS},
-        precision=precision_table(spec, target.encodings),
+        precision=[] if target.budget.max_bytes else precision_table(spec, target.encodings),
         shards=[
             ShardPlan(first_layer=s.start, last_layer=s.stop - 1, weight_bytes=s.weight_bytes) for s in target.shards
         ],
-        file_bytes=target.weight_bytes,
+        file_bytes=target.file_bytes,
         kv_cache_bytes=cache,
-        # validate is the peak: the file in two runtimes, and a float head for each rung.
-        peak_memory_bytes=_LIBRARY_MEMORY + 3 * target.weight_bytes + 2 * cache + 5 * largest_block,
+        peak_memory_bytes=_LIBRARY_MEMORY + 5 * largest_block + max(validating, quantizing),
         stages=stages,
         unavailable=target.unavailable and str(target.unavailable),
     )

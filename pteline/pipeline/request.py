@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pteline.backends import BACKENDS
+from pteline.backends.budgets import budget_of, fitted
 from pteline.backends.protocol import Backend, TargetOptions
 from pteline.backends.sharding import Shard, plan_shards
 from pteline.checkpoint.reader import Checkpoint, read_checkpoint
@@ -14,8 +15,10 @@ from pteline.checkpoint.source import fetch
 from pteline.config import Config
 from pteline.documents import refuse
 from pteline.errors import InputError, UnavailableError, suggestion
-from pteline.model.spec import ModelSpec, all_parts
+from pteline.model.spec import ModelSpec
+from pteline.quant.allocation import Budget
 from pteline.quant.encodings import Encodings
+from pteline.quant.methods import Effort, Methods, methods_for
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
 from pteline.quant.samples import TextSource, text_source
 from pteline.quant.windows import check_enough
@@ -28,10 +31,11 @@ class Target:
     name: str
     backend: Backend[Any]
     options: TargetOptions  # with the context and the chunk filled in
-    encodings: Encodings
+    encodings: Encodings  # under max_size_mb, a stand-in of the right size until quantize has chosen
+    budget: Budget
     gates: Gates
     shards: list[Shard]
-    weight_bytes: int
+    file_bytes: int
     releases: ReleaseStore
     tool_versions: dict[str, str]
     unavailable: UnavailableError | None  # why this machine cannot build it
@@ -45,6 +49,10 @@ class Request:
     calibration: TextSource
     validation: TextSource
     targets: list[Target]
+
+    def methods(self, target: Target, effort: Effort | None = None) -> Methods:
+        calibration = self.config.calibration
+        return methods_for(effort or target.options.effort, target.encodings, calibration.tokens, calibration.seed)
 
 
 def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> Request:
@@ -79,6 +87,9 @@ def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) 
         encodings = backend.encodings(recipe, spec, options)
     except InputError as error:
         raise InputError(f"quantization: in the recipe {options.quantization}, {error}") from None
+    budget = budget_of(backend, recipe, spec, encodings, options)
+    if budget.max_bytes:
+        encodings = fitted(spec, encodings, budget)
     gates = Gates(
         max_kl=options.max_kl or config.validation.max_kl or recipe.gates.max_kl,
         max_ppl_ratio=options.max_ppl_ratio or config.validation.max_ppl_ratio or recipe.gates.max_ppl_ratio,
@@ -92,9 +103,10 @@ def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) 
         backend=backend,
         options=options,
         encodings=encodings,
+        budget=budget,
         gates=gates,
         shards=plan_shards(spec, encodings, backend, options),
-        weight_bytes=backend.weight_copies(options) * sum(map(encodings.stored_bytes, all_parts(spec))),
+        file_bytes=budget.file_bytes(spec, encodings),
         releases=ReleaseStore(releases / config.name / name),
         tool_versions=tool_versions,
         unavailable=unavailable,

@@ -10,7 +10,7 @@ from pteline.pipeline.jobs.publish import RECEIPT_FILE
 from pteline.pipeline.request import Target
 from pteline.pipeline.step import STAGES, Step
 from pteline.records import Record
-from pteline.store.bundle import REPORT_FILE
+from pteline.store.bundle import RECIPE_FILE, REPORT_FILE
 from pteline.store.releases import Release
 
 
@@ -32,6 +32,7 @@ class StageSummary(Record):
 
 class Metrics(Record):
     kl: float
+    kl_standard_error: float
     perplexity: float
     ppl_ratio: float
     top1: float
@@ -44,6 +45,7 @@ class TargetSummary(Record):
     bundle: Path | None
     version: int | None
     report: Path | None
+    recipe: Path | None  # the one that max_size_mb chose
     metrics: Metrics | None
     cause: str | None
     error: Failure | None
@@ -78,11 +80,13 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
     failed = next((step for step in steps if step in execution.failures), None)
     error = execution.failures[failed] if failed else target.unavailable
     rejected = isinstance(error, GateError)
+    recipes = [bundle and bundle / RECIPE_FILE, files[RECIPE_FILE]] if RECIPE_FILE in files else []
     return TargetSummary(
         status="rejected" if rejected else "failed" if error else "published" if release else "done",
         bundle=bundle,
         version=release.version if release else None,
         report=bundle / REPORT_FILE if bundle else files.get(REPORT_FILE),
+        recipe=next((path for path in recipes if path and path.exists()), None),
         metrics=_metrics(verdict) if verdict else None,
         cause=verdict.cause if verdict and rejected else failed.stage if failed else None,
         error=Failure.of(error) if error else None,

@@ -2,14 +2,16 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Literal
 
-from pteline.model.spec import ModelSpec, Part, all_parts
+from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_COMMON, HEAD_MEAN, HEAD_MIX, ModelSpec, Part, blocks
 from pteline.records import Record, Stored
 
 ENCODINGS_FILE = "encodings.json"
 LAYER_ERRORS_FILE = "layer_errors.json"
 BLOCK_MULTIPLES = 16
+_MOST_COMMON_ROWS = 4096
 
 Dtype = Literal["float32", "float16", "uint16", "uint8"]
 BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "uint16": 2, "uint8": 1, "multiple": 1}
@@ -60,6 +62,7 @@ class Encodings(Stored):
     weights: dict[str, WeightEncoding] = {}
     activations: dict[str, ActivationEncoding] = {}
     rotated: bool = False
+    shared_table: bool = False  # the embedding reads the head's bytes
     arithmetic: Dtype = "float32"  # of the tensors between operators
     cache: Dtype = "float32"
     ranges: dict[str, StaticEncoding] = {}  # of integer arithmetic; empty until quantize has measured them
@@ -69,13 +72,58 @@ class Encodings(Stored):
     def float_dtype(self) -> Dtype:
         return "float16" if self.arithmetic == "float16" else "float32"
 
+    def blocks(self, spec: ModelSpec) -> dict[str, list[Part]]:
+        """The model's blocks, with the matrices that were factored out of its tables."""
+        result = blocks(spec)
+        square = (spec.hidden_size, spec.hidden_size)
+        if EMBEDDING_MIX in self.weights:
+            result[EMBEDDING].append(Part(EMBEDDING_MIX, "linear", square, has_bias=True))
+        if HEAD_MIX in self.weights:
+            result[HEAD] += [Part(HEAD_MIX, "linear", square), Part(HEAD_MEAN, "linear", (1, spec.hidden_size))]
+        if HEAD_COMMON in self.weights:
+            result[HEAD].append(Part(HEAD_COMMON, "linear", (common_rows(spec), spec.hidden_size)))
+        return result
+
+    def with_weights(self, grids: Mapping[str, WeightEncoding]) -> "Encodings":
+        """With these grids, and with what follows from a factored head's."""
+        weights = {name: grid for name, grid in (self.weights | dict(grids)).items() if name != HEAD_COMMON}
+        if HEAD_MIX in weights:
+            weights |= {EMBEDDING: weights[HEAD]} if self.shared_table else {}
+            weights |= {HEAD_COMMON: weights[HEAD]} if weights[HEAD].bits == 4 else {}
+        inputs = {input_name(name): ActivationEncoding() for name in weights if name != EMBEDDING}
+        return self.model_copy(
+            update={"weights": weights, "activations": inputs if self.arithmetic == "float32" else {}}
+        )
+
+    def parts(self, spec: ModelSpec) -> list[Part]:
+        return [part for parts in self.blocks(spec).values() for part in parts]
+
+    def describe(self, part: Part) -> str:
+        if self.shared_table and part.name == EMBEDDING:
+            return "the head's"
+        grid = self.weights.get(part.name)
+        if grid and grid.group_size == part.shape[1]:
+            grid = grid.model_copy(update={"group_size": None})
+        return str(grid or self.float_dtype)
+
     def stored_bytes(self, part: Part) -> int:
+        if (self.shared_table and part.name == EMBEDDING) or (self.rotated and part.kind == "norm"):
+            return 0
         bias = 4 * part.shape[0] if part.has_bias else 0
         encoding = self.weights.get(part.name)
-        if encoding is None:
-            return BYTES[self.float_dtype] * part.size + bias
-        scales = part.size // (encoding.group_size or part.shape[1])
-        return part.size * encoding.bits // 8 + scales * BYTES[encoding.scale_dtype] + bias
+        return bias + (weight_bytes(part, encoding) if encoding else BYTES[self.float_dtype] * part.size)
+
+    def total_bytes(self, spec: ModelSpec) -> int:
+        return sum(map(self.stored_bytes, self.parts(spec)))
+
+
+def common_rows(spec: ModelSpec) -> int:
+    return min(spec.vocab_size // 8 + 1, _MOST_COMMON_ROWS)
+
+
+def weight_bytes(part: Part, encoding: WeightEncoding) -> int:
+    scales = part.size // (encoding.group_size or part.shape[1])
+    return part.size * encoding.bits // 8 + scales * BYTES[encoding.scale_dtype]
 
 
 class LayerErrors(Stored):
@@ -99,15 +147,14 @@ class Precision(Record):
 
 def precision_table(spec: ModelSpec, encodings: Encodings) -> list[Precision]:
     groups: dict[tuple[str, str], list[Part]] = defaultdict(list)
-    for part in all_parts(spec):
+    for part in encodings.parts(spec):
         if encodings.rotated and part.kind == "norm":
             continue  # folded into the linears
         inputs = "dynamic int8" if input_name(part.name) in encodings.activations else encodings.arithmetic
-        weights = str(encodings.weights.get(part.name, encodings.float_dtype))
-        groups[weights, "tokens" if part.kind == "embedding" else inputs].append(part)
+        groups[encodings.describe(part), "tokens" if part.kind == "embedding" else inputs].append(part)
     return [
         Precision(
-            layers=_abbreviated([part.name for part in parts], spec.num_hidden_layers),
+            layers=abbreviated([part.name for part in parts], spec.num_hidden_layers),
             weights=weights,
             inputs=inputs,
             stored_bytes=sum(map(encodings.stored_bytes, parts)),
@@ -116,7 +163,7 @@ def precision_table(spec: ModelSpec, encodings: Encodings) -> list[Precision]:
     ]
 
 
-def _abbreviated(names: list[str], layer_count: int) -> list[str]:
+def abbreviated(names: list[str], layer_count: int) -> list[str]:
     """Write `layers.*.name` where every layer has it."""
     patterns = {name: re.sub(r"^layers\.\d+", "layers.*", name) for name in names}
     counts = Counter(patterns.values())

@@ -1,68 +1,136 @@
-"""Rounding one linear so that its output, not its weight, stays close: GPTQ (Frantar et al., 2022) and two additions.
+"""Rounding one linear so that its output, not its weight, stays close: GPTQ (Frantar et al., 2022) and additions."""
 
-`moments` is the mean of x xᵀ over the `tokens` inputs that the linear will really get.
-"""
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pteline.quant.encodings import WeightEncoding
-from pteline.quant.rounding import search_scales, storable
+from pteline.quant.rounding import candidate_scales, dequantize, search_scales, storable
 
-# A share of the mean is added to the diagonal, so that chance patterns in the calibration text are not trusted. Those
-# grow with the columns for each token, and the share is that ratio times these.
+# Multiples of `Moments.doubt` that are added to the diagonal, so that chance patterns in the text are not trusted.
 _ROUNDING_DAMPING = 2.0
 _CORRECTION_DAMPING = 10.0
+_OUTPUT_DAMPING = 0.1  # a share of the mean; it also covers distances that no calibration window has
 _BATCH_COLUMNS = 64
-_SLICE_ROWS = 4096
+_SLICE_ROWS = 2048
+_ROW_TURNS = 8
 
 
-def corrected(weight: Tensor, moments: Tensor, wanted: Tensor, tokens: int) -> Tensor:
+@dataclass(frozen=True)
+class Moments:
+    """The mean of x xᵀ over the inputs that a linear will really get."""
+
+    matrix: Tensor
+    doubt: float  # an ordinary input's squared length, over the number of inputs
+
+    @classmethod
+    def over(cls, matrix: Tensor, tokens: int) -> "Moments":
+        return cls(matrix, float(matrix.diagonal().sum()) / tokens)
+
+    def damped(self, multiple: float = _ROUNDING_DAMPING) -> Tensor:
+        damped = self.matrix.double()
+        # The second term outweighs the rounding of the sums, where a few inputs are far louder than the rest.
+        damped.diagonal().add_(multiple * self.doubt + 1e-6 * damped.diagonal().max() + 1e-20)
+        return damped
+
+
+def corrected(weight: Tensor, moments: Moments, wanted: Tensor) -> Tensor:
     """The weight near `weight` that best gives outputs y from these inputs, where `wanted` is the mean of y xᵀ."""
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(_damped(moments, _CORRECTION_DAMPING / tokens))).float()
-    return weight + (wanted - weight @ moments) @ inverse
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(moments.damped(_CORRECTION_DAMPING))).float()
+    return weight + (wanted - weight @ moments.matrix) @ inverse
 
 
-def round_with_feedback(
-    weight: Tensor, encoding: WeightEncoding, moments: Tensor, tokens: int, refinements: int = 0
-) -> tuple[Tensor, Tensor]:
-    """Integers [rows, columns] and scales [rows, groups]. Loud columns go first, while many can make up for them."""
-    damped = _damped(moments, _ROUNDING_DAMPING / tokens)
-    order = moments.diagonal().argsort(descending=True, stable=True)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped[order][:, order]))
-    feedback = torch.linalg.cholesky(inverse, upper=True).float()
-    # What an error in a column costs once the later ones have made up for it.
-    cost = feedback.diagonal().pow(-2)[order.argsort()]
-    groups = order // (encoding.group_size or weight.shape[1])
-    results = []
-    for rows in weight.split(_SLICE_ROWS):
-        scales = search_scales(rows, encoding, cost)
-        columns = _round_columns(rows.T[order], scales.float().T[groups], feedback, encoding)
-        codes = columns[order.argsort()].T.contiguous()
-        for _ in range(refinements):
-            scales = _refitted_scales(rows, codes, scales, damped.float(), encoding)
-            codes = _refitted_codes(rows, codes, scales, damped.float(), encoding)
-        results.append((codes.to(torch.int8), scales))
-    return torch.cat([codes for codes, _ in results]), torch.cat([scales for _, scales in results])
-
-
-def _damped(moments: Tensor, share_per_column: float) -> Tensor:
-    damped = moments.double()
-    damped.diagonal().add_(share_per_column * damped.trace() + 1e-20)
+def damped_outputs(outputs: Tensor) -> Tensor:
+    """`outputs` is [heads, head_dim, head_dim]: what an error in each pair of a head's outputs costs."""
+    damped = outputs.double()
+    diagonal = damped.diagonal(dim1=1, dim2=2)
+    diagonal.add_(_OUTPUT_DAMPING * diagonal.mean(1, keepdim=True) + 1e-30)
     return damped
 
 
-def _round_columns(columns: Tensor, scales: Tensor, feedback: Tensor, encoding: WeightEncoding) -> Tensor:
-    """`columns` and `scales` are [columns, rows]. `columns` is used up."""
-    codes, shares = torch.empty_like(columns), feedback / feedback.diagonal()[:, None]
-    for start in range(0, len(columns), _BATCH_COLUMNS):
-        stop = min(start + _BATCH_COLUMNS, len(columns))
-        for index in range(start, stop):
-            torch.div(columns[index], scales[index], out=codes[index]).round_().clamp_(*encoding.limits)
-            error = columns[index].addcmul_(codes[index], scales[index], value=-1)
-            columns[index + 1 : stop].addr_(shares[index, index + 1 : stop], error, alpha=-1)
-        columns[stop:].addmm_(shares[start:stop, stop:].T, columns[start:stop], alpha=-1)
-    return codes
+def share_left(damped: Tensor) -> Tensor:
+    """The share of plain rounding's error that feedback along these moments leaves."""
+    return torch.linalg.cholesky(damped).diagonal(dim1=-2, dim2=-1).square().sum() / damped.diagonal(0, -2, -1).sum()
+
+
+def round_with_feedback(
+    weight: Tensor, encoding: WeightEncoding, moments: Moments, refinements: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Integers [rows, columns] and scales [rows, groups]."""
+    feedback = _Feedback(encoding, moments)
+    results = [feedback.round(rows, refinements) for rows in weight.split(_SLICE_ROWS)]
+    return torch.cat([codes for codes, _ in results]), torch.cat([scales for _, scales in results])
+
+
+def round_heads_with_feedback(
+    weight: Tensor, encoding: WeightEncoding, moments: Moments, outputs: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For queries and keys, whose later rows can make up for earlier ones too (Tseng et al., 2025)."""
+    feedback, (heads, width, _) = _Feedback(encoding, moments), outputs.shape
+    order = outputs.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)[..., None]
+    costs = damped_outputs(outputs).take_along_dim(order, 1).take_along_dim(order.mT, 2)
+    rows, turn, results = weight.view(heads, width, -1).take_along_dim(order, 1), -(-width // _ROW_TURNS), []
+    for start in range(0, width, turn):
+        now, later = slice(start, start + turn), slice(start + turn, width)
+        rounded = feedback.round(rows[:, now].flatten(0, 1))
+        results.append([tensor.view(heads, -1, tensor.shape[1]) for tensor in rounded])
+        error = rows[:, now] - dequantize(*rounded).view(rows[:, now].shape)
+        rows[:, later] += torch.linalg.solve(costs[:, later, later], costs[:, later, now]).float() @ error
+    codes, scales = (torch.cat(turns, 1).take_along_dim(order.argsort(1), 1) for turns in zip(*results, strict=True))
+    return codes.flatten(0, 1), scales.flatten(0, 1)
+
+
+class _Feedback:
+    """Loud columns go first, while many can make up for them.
+
+    A small group goes as a whole, so that its scale can be chosen for the values that feedback has left in it.
+    """
+
+    def __init__(self, encoding: WeightEncoding, moments: Moments) -> None:
+        damped, power = moments.damped(), moments.matrix.diagonal()
+        self.encoding, self.moments, self.size = encoding, damped.float(), encoding.group_size or len(power)
+        self.by_group = encoding.bits == 4 and encoding.group_size is not None and self.size <= _BATCH_COLUMNS
+        self.order = power.argsort(descending=True, stable=True)
+        if self.by_group:
+            ranks = power.view(-1, self.size).sum(1).argsort(descending=True, stable=True).argsort()
+            self.order = self.order[ranks[self.order // self.size].argsort(stable=True)]
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped[self.order][:, self.order]))
+        factor = torch.linalg.cholesky(inverse, upper=True).float()
+        self.shares = factor / factor.diagonal()[:, None]
+        self.cost = factor.diagonal().pow(-2)  # of an error in a column, once the later ones have made up for it
+
+    def round(self, rows: Tensor, refinements: int = 0) -> tuple[Tensor, Tensor]:
+        scales = search_scales(rows, self.encoding, self.cost[self.order.argsort()])
+        columns, groups = rows.T[self.order], self.order // self.size
+        codes, batch = torch.empty_like(columns), self.size if self.by_group else _BATCH_COLUMNS
+        for start in range(0, len(columns), batch):
+            now, later = slice(start, start + batch), slice(start + batch, None)
+            if self.by_group:
+                group = int(groups[start])
+                tried = storable(candidate_scales(columns[now].T, self.encoding), self.encoding, scales, group)
+                codes[now], errors, best = self._round_batch(columns[now], tried.T.contiguous()[None], now)
+                scales[:, group] = tried.gather(1, best[:, None])[:, 0]
+            else:
+                codes[now], errors, _ = self._round_batch(columns[now], scales.float().T[groups[now], None], now)
+            columns[later].addmm_(self.shares[now, later].T, errors, alpha=-1)
+        codes = codes[self.order.argsort()].T.contiguous()
+        for _ in range(refinements):
+            scales = _refitted_scales(rows, codes, scales, self.moments, self.encoding)
+            codes = _refitted_codes(rows, codes, scales, self.moments, self.encoding)
+        return codes.to(torch.int8), scales
+
+    def _round_batch(self, columns: Tensor, scales: Tensor, span: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """`scales` is [columns or 1, tries, rows]. Returns each row's best try: codes, errors and number."""
+        errors = columns[:, None].repeat(1, scales.shape[1], 1)
+        codes, scales, shares = torch.empty_like(errors), scales.expand_as(errors), self.shares[span, span]
+        flat = errors.flatten(1)
+        for index, (error, code, scale) in enumerate(zip(errors, codes, scales, strict=True)):
+            torch.div(error, scale, out=code).round_().clamp_(*self.encoding.limits)
+            error.addcmul_(code, scale, value=-1)
+            flat[index + 1 :].addr_(shares[index, index + 1 :], flat[index], alpha=-1)
+        best = (self.cost[span] @ flat.square()).view(errors.shape[1:]).argmin(0)
+        return codes.take_along_dim(best[None, None], 1)[:, 0], errors.take_along_dim(best[None, None], 1)[:, 0], best
 
 
 def _refitted_scales(
@@ -75,7 +143,7 @@ def _refitted_scales(
         span = slice(group * size, (group + 1) * size)
         effect = codes[:, span] @ moments[span]
         step = (pull[:, span] * codes[:, span]).sum(1) / (effect[:, span] * codes[:, span]).sum(1).clamp(min=1e-30)
-        best = storable((result[:, group] + step)[:, None], encoding, like=scales[:, [group]], row=scales)[:, 0]
+        best = storable((result[:, group] + step)[:, None], encoding, scales, group)[:, 0]
         pull -= (best - result[:, group])[:, None] * effect
         result[:, group] = best
     return result.to(scales.dtype)

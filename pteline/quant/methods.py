@@ -7,26 +7,32 @@ from pteline.records import Record
 
 Effort = Literal["fast", "default", "best"]
 EFFORTS: tuple[Effort, ...] = ("fast", "default", "best")
+TOKENS: dict[Effort, int] = {"fast": 4096, "default": 16384, "best": 65536}
+SENSITIVITY_TOKENS = 6144  # calibrate's backward pass, at any effort
 
 
 class Methods(Record):
-    """Rotation is not here but in the encodings, since a backend's graph may depend on it."""
+    """Rotation and the factored head are not here but in the encodings, since a backend's graph depends on them."""
 
     smooth: bool = True  # even out the MLP's inner channels
     feedback: bool = True  # GPTQ: later columns make up for the rounding of earlier ones
     correct: bool = True  # each linear makes up for the error of all before it
     refinements: int = 2  # rounds of refitting the scales and codes of 4-bit linears
-    window_stride: int = 1  # use every nth calibration window
+    guided: bool = True  # weigh first tokens, and the rows of queries and keys, by measured sensitivity
+    tokens: int = TOKENS["default"]
+    seed: int = 0
 
 
-def methods_for(effort: Effort, encodings: Encodings) -> Methods:
-    if effort == "best":
-        return Methods(refinements=8)
-    # At 8 bits there is little error to learn from, and a quarter of the text is enough.
-    has_four_bits = any(grid.bits == 4 for grid in encodings.weights.values())
-    return Methods(window_stride=(1 if has_four_bits else 4) * (4 if effort == "fast" else 1))
+def methods_for(effort: Effort, encodings: Encodings, tokens: int | None, seed: int) -> Methods:
+    """`tokens` is the config's, if it gives a number."""
+    if tokens is None:
+        # At 8 bits there is little error to learn from, and a quarter of the text is enough.
+        tokens = TOKENS[effort] // (1 if any(grid.bits == 4 for grid in encodings.weights.values()) else 4)
+    elif effort == "fast":
+        tokens //= 4
+    return Methods(refinements={"fast": 0, "default": 2, "best": 6}[effort], tokens=tokens, seed=seed)
 
 
-def estimated_core_seconds(methods: Methods, parameters: int, tokens: int) -> float:
+def estimated_core_seconds(methods: Methods, parameters: int) -> float:
     """Fitted to runs of a model of 135 million parameters on a 2.6 GHz server core."""
-    return parameters * (7e-11 * tokens / methods.window_stride + 2.5e-7 + 5e-8 * methods.refinements)
+    return parameters * (7e-11 * methods.tokens + 2.5e-7 + 5e-8 * methods.refinements)

@@ -3,56 +3,93 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pteline.checkpoint.reader import Checkpoint
 from pteline.model.decoder import Parts, Weights
-from pteline.model.spec import HEAD, blocks
+from pteline.model.spec import HEAD, HEAD_MIX, Part
 from pteline.process.progress import report_progress
+from pteline.quant.allocation import FRONTIER_FILE, Budget, Frontier, allocate
+from pteline.quant.devices import WeightsOn, best_device
 from pteline.quant.encodings import ENCODINGS_FILE, LAYER_ERRORS_FILE, Encodings, LayerErrors
+from pteline.quant.losses import estimate_losses
 from pteline.quant.methods import Methods
+from pteline.quant.recipe import recipe_text
 from pteline.quant.rotation import RotatedWeights
+from pteline.quant.sensitivity import FREQUENCIES, SENSITIVITY_FILE
 from pteline.quant.sequential import Block, round_blocks
-from pteline.quant.smoothing import SmoothedWeights, smoothing_factors
-from pteline.quant.statistics import SHARES, STATISTICS_FILE
+from pteline.quant.smoothing import SmoothedWeights, inner_factors
+from pteline.quant.statistics import STATISTICS_FILE
+from pteline.quant.table import FactoredWeights
 from pteline.quant.windows import WINDOWS_FILE, Windows
+from pteline.store.bundle import RECIPE_FILE
 
 
-def quantize(out: Path, checkpoint: Checkpoint, encodings: Encodings, methods: Methods, statistics: Path) -> None:
-    spec, errors = checkpoint.spec, {}
-    weights: Weights = checkpoint.weights()
-    if factors := inner_factors(encodings, methods, statistics):
-        weights = SmoothedWeights(weights, factors)
-    if encodings.rotated:
-        weights = RotatedWeights(spec, weights)
-    all_blocks = blocks(spec)
-    results: Iterable[Block] = (Block(name, {}, 0.0) for name in all_blocks)
-    if encodings.weights:
-        windows = Windows.read(statistics / WINDOWS_FILE).windows[:: methods.window_stride]
-        results = round_blocks(Parts(spec, weights), encodings, methods, windows)
-    for block in results:
-        tensors = {}
-        for part in all_blocks[block.name]:
-            if part.name in block.rounded:
-                tensors[f"{part.name}.weight"], tensors[f"{part.name}.scales"] = block.rounded[part.name]
-            else:
-                weight = weights[f"{part.name}.weight"]
-                tensors[f"{part.name}.weight"] = weight.half() if encodings.float_dtype == "float16" else weight
-            if part.has_bias:
-                tensors[f"{part.name}.bias"] = weights[f"{part.name}.bias"]
-        save_file(tensors, out / f"{block.name}.safetensors")
-        if block.name != HEAD:
-            errors[block.name] = block.error
-        report_progress(len(errors), len(all_blocks))
+def quantize(
+    out: Path,
+    checkpoint: Checkpoint,
+    encodings: Encodings,
+    methods: Methods,
+    statistics: Path,
+    budget: Budget | None = None,
+) -> None:
+    spec, errors, frontier = checkpoint.spec, {}, Frontier()
+    with best_device() as device:
+        sensitivity = {name: tensor.to(device) for name, tensor in load_file(statistics / SENSITIVITY_FILE).items()}
+        weights = _transformed(checkpoint, encodings, methods, statistics, sensitivity[FREQUENCIES], device)
+        parts = Parts(spec, weights)
+        if budget and budget.choices:
+            encodings, frontier = allocate(spec, encodings, budget, estimate_losses(parts, budget.choices, sensitivity))
+        blocks = encodings.blocks(spec)
+        results: Iterable[Block] = (Block(name, {}, 0.0) for name in blocks)
+        if encodings.weights:
+            windows = Windows.read(statistics / WINDOWS_FILE).spread(methods.tokens)
+            results = round_blocks(parts, encodings, methods, windows, sensitivity)
+        for block in results:
+            _save(out, block, blocks[block.name], weights, encodings)
+            if block.name != HEAD:
+                errors[block.name] = block.error
+            report_progress(len(errors), len(blocks))
     encodings.write(out / ENCODINGS_FILE)
     LayerErrors(errors=errors).write(out / LAYER_ERRORS_FILE)
+    frontier.write(out / FRONTIER_FILE)
+    if budget and budget.max_bytes:
+        (out / RECIPE_FILE).write_text(recipe_text(budget.recipe, spec, encodings), encoding="utf-8")
     checkpoint.check_unchanged()
 
 
-def inner_factors(encodings: Encodings, methods: Methods, statistics: Path) -> dict[str, Tensor]:
+def smoothing_of(encodings: Encodings, methods: Methods, statistics: Path) -> dict[str, Tensor]:
     """By MLP, what smoothing divides its inner channels by. Empty if there is no smoothing."""
-    if not (methods.smooth and encodings.weights):
-        return {}
-    stored = load_file(statistics / STATISTICS_FILE).items()
-    return {name.removesuffix(SHARES): smoothing_factors(shares) for name, shares in stored if name.endswith(SHARES)}
+    return inner_factors(load_file(statistics / STATISTICS_FILE)) if methods.smooth and encodings.weights else {}
+
+
+def _transformed(
+    checkpoint: Checkpoint,
+    encodings: Encodings,
+    methods: Methods,
+    statistics: Path,
+    frequencies: Tensor,
+    device: torch.device,
+) -> Weights:
+    """Other weights for the same function, which round better."""
+    weights: Weights = WeightsOn(device, checkpoint.weights())
+    if factors := smoothing_of(encodings, methods, statistics):
+        weights = SmoothedWeights(weights, factors)
+    if HEAD_MIX in encodings.weights:
+        weights = FactoredWeights(weights, frequencies, encodings.shared_table, methods.seed)
+    return RotatedWeights(checkpoint.spec, weights, methods.seed) if encodings.rotated else weights
+
+
+def _save(out: Path, block: Block, parts: list[Part], weights: Weights, encodings: Encodings) -> None:
+    tensors = {}
+    for part in parts:
+        if part.name in block.rounded:
+            tensors[f"{part.name}.weight"], tensors[f"{part.name}.scales"] = block.rounded[part.name]
+        else:
+            weight = weights[f"{part.name}.weight"]
+            tensors[f"{part.name}.weight"] = weight.half() if encodings.float_dtype == "float16" else weight
+        if part.has_bias:
+            tensors[f"{part.name}.bias"] = weights[f"{part.name}.bias"]
+    save_file({name: tensor.cpu() for name, tensor in tensors.items()}, out / f"{block.name}.safetensors")

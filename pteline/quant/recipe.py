@@ -1,5 +1,6 @@
 """Recipe files: rules that give each weight a precision, and default gates."""
 
+from collections import defaultdict
 from fnmatch import fnmatchcase
 from importlib import resources
 from pathlib import Path
@@ -10,6 +11,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, Validat
 from pteline.documents import describe_problems, read_mapping, refuse
 from pteline.errors import InputError
 from pteline.model.spec import ModelSpec, Part, all_parts
+from pteline.quant.encodings import Encodings, abbreviated
 from pteline.records import Settings
 
 _Unquoted = BeforeValidator(lambda value: int(value) if isinstance(value, str) and value.isdecimal() else value)
@@ -47,6 +49,29 @@ def read_recipe(path: Path) -> Recipe:
         return Recipe.model_validate(read_mapping(path))
     except ValidationError as error:
         raise refuse(path, describe_problems(error, Recipe)) from None
+
+
+def recipe_text(recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> str:
+    """`recipe` as a file, with a rule for each weight that says how `encodings` stores it."""
+    names = defaultdict(list)
+    for part in (part for part in all_parts(spec) if part.kind != "norm"):
+        grid = encodings.weights.get(part.name)
+        groups = f", group_size: {grid.group_size}" if grid and grid.group_size else ""
+        names[f"bits: {grid.bits if grid else 'float'}{groups}"].append(part.name)
+    lines = [
+        "# Chosen by pteline for max_size_mb. To change it, give an edited copy as `quantization`, with no limit.",
+        f"format_version: {recipe.format_version}",
+        f"activations: {recipe.activations}",
+        *([f"kv_bits: {recipe.kv_bits}"] if recipe.kv_bits else []),
+        "weights:",
+        *(
+            f'  - {{match: "{name}", {precision}}}'
+            for precision, matched in names.items()
+            for name in abbreviated(matched, spec.num_hidden_layers)
+        ),
+        f"gates: {{max_kl: {recipe.gates.max_kl}, max_ppl_ratio: {recipe.gates.max_ppl_ratio}}}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def assign_rules(recipe: Recipe, spec: ModelSpec) -> dict[Part, Rule]:

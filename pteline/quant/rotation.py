@@ -10,25 +10,33 @@ import torch
 from torch import Tensor
 
 from pteline.model.decoder import Weights
-from pteline.model.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec
+from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_MEAN, HEAD_MIX, ModelSpec
 
 _SLICE_ROWS = 4096
 
 
-def mixing_matrix(size: int) -> Tensor:
+def mixing_matrix(size: int, seed: int) -> Tensor:
     """An orthogonal matrix with no entry above sqrt(2 / size): Hartley's, which any size has, with random signs."""
     steps = torch.arange(size)
     angles = (steps.outer(steps) % size).double() * (2 * math.pi / size)
-    signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(seed)) * 2 - 1
     return (signs * (angles.cos() + angles.sin()) / math.sqrt(size)).float()
+
+
+def product_in_slices(weight: Tensor, matrix: Tensor) -> Tensor:
+    """Never holds a float32 copy of the weight beside the result."""
+    result = matrix.new_empty(weight.shape)
+    for rows, destination in zip(weight.split(_SLICE_ROWS), result.split(_SLICE_ROWS), strict=True):
+        torch.matmul(rows.float(), matrix, out=destination)
+    return result
 
 
 class RotatedWeights:
     """Each head's values are rotated too, between v_proj and o_proj, which evens out the cache."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
-        self._weights = weights
-        self._stream, self._head = mixing_matrix(spec.hidden_size), mixing_matrix(spec.head_dim)
+    def __init__(self, spec: ModelSpec, weights: Weights, seed: int = 0) -> None:
+        self._weights, device = weights, weights[f"{FINAL_NORM}.weight"].device
+        self._stream, self._head = (mixing_matrix(size, seed).to(device) for size in (spec.hidden_size, spec.head_dim))
 
     def __contains__(self, name: object) -> bool:
         return name in self._weights
@@ -36,11 +44,13 @@ class RotatedWeights:
     def __getitem__(self, name: str) -> Tensor:
         part, _, role = name.rpartition(".")
         kind, tensor = part.rpartition(".")[2], self._weights[name]
+        if f"{part}.mix.weight" in self._weights:
+            return tensor  # a factored table does not touch the residual
         if kind == FINAL_NORM:
-            return torch.ones(tensor.shape)
+            return torch.ones_like(tensor, dtype=torch.float32)
         if role == "weight":
             tensor = self._with_rotated_input(part, kind, tensor)
-        if kind in ("o_proj", "down_proj"):
+        if kind in ("o_proj", "down_proj") or part == EMBEDDING_MIX:
             return self._stream.T @ tensor.float()
         if kind == "v_proj":
             by_head = tensor.float().view(len(tensor) // len(self._head), len(self._head), -1)
@@ -48,15 +58,11 @@ class RotatedWeights:
         return tensor
 
     def _with_rotated_input(self, part: str, kind: str, weight: Tensor) -> Tensor:
-        if kind == "down_proj":
+        if kind == "down_proj" or part == EMBEDDING_MIX:
             return weight
         if kind == "o_proj":
             return (weight.float().view(len(weight), -1, len(self._head)) @ self._head).view(weight.shape)
-        matrix = self._stream
-        if kind != EMBEDDING:
-            norm = FINAL_NORM if kind == HEAD else f"{part.rpartition('.')[0]}.norm"
-            matrix = self._weights[f"{norm}.weight"].float()[:, None] * matrix
-        result = torch.empty(weight.shape)
-        for rows, destination in zip(weight.split(_SLICE_ROWS), result.split(_SLICE_ROWS), strict=True):
-            torch.matmul(rows.float(), matrix, out=destination)
-        return result
+        if kind == EMBEDDING:
+            return product_in_slices(weight, self._stream)
+        norm = FINAL_NORM if part in (HEAD, HEAD_MEAN, HEAD_MIX) else f"{part.rpartition('.')[0]}.norm"
+        return product_in_slices(weight, self._weights[f"{norm}.weight"].float()[:, None] * self._stream)

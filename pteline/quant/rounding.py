@@ -6,7 +6,7 @@ from torch import Tensor
 from pteline.quant.encodings import BLOCK_MULTIPLES, WeightEncoding
 
 # Candidate scales, as multiples of the smallest scale that clips nothing.
-_CANDIDATES = {4: torch.linspace(0.70, 1.16, 24).tolist(), 8: torch.linspace(0.88, 1.02, 8).tolist()}
+_CANDIDATES = {4: torch.linspace(0.70, 1.16, 24), 8: torch.linspace(0.88, 1.02, 8)}
 # Rows are searched in slices that stay in the processor's cache.
 _SLICE_VALUES = 1 << 17
 # Kernels refuse a scale that is zero or subnormal, as an all-zero group's would be.
@@ -25,7 +25,9 @@ def search_scales(weight: Tensor, encoding: WeightEncoding, importance: Tensor |
     columns = weight.shape[1]
     group = encoding.group_size or columns
     # The floor keeps a column that calibration never excited from being treated as worthless.
-    importance = torch.ones(columns) if importance is None else importance + 0.01 * importance.median() + 1e-12
+    importance = (
+        weight.new_ones(columns).float() if importance is None else importance + 0.01 * importance.median() + 1e-12
+    )
     slices = (rows.float().reshape(len(rows), -1, group) for rows in weight.split(max(1, _SLICE_VALUES // columns)))
     return torch.cat([_search(groups, encoding, importance.view(-1, group)) for groups in slices])
 
@@ -34,11 +36,18 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     return (codes.view(*scales.shape, -1) * scales.float().unsqueeze(-1)).view(codes.shape)
 
 
-def storable(wanted: Tensor, encoding: WeightEncoding, like: Tensor, row: Tensor) -> Tensor:
-    """The nearest scales that can replace `like` among the scales `row` of each row."""
+def candidate_scales(groups: Tensor, encoding: WeightEncoding) -> Tensor:
+    """The last axis holds a group's values, and then the scales worth trying for it."""
+    low, high = encoding.limits
+    unclipped = torch.maximum(groups.amax(-1, keepdim=True) / high, groups.amin(-1, keepdim=True) / low)
+    return unclipped * _CANDIDATES[encoding.bits].to(groups.device)
+
+
+def storable(wanted: Tensor, encoding: WeightEncoding, scales: Tensor, group: int) -> Tensor:
+    """The values nearest to `wanted` that can replace one group's among `scales`, in each row."""
     if encoding.scale_dtype != "multiple":
         return _in_dtype(wanted, _dtype_of(encoding))
-    largest = row.amax(1, keepdim=True)
+    like, largest = scales[:, group, None], scales.amax(1, keepdim=True)
     unit = largest / BLOCK_MULTIPLES
     return torch.where(like == largest, like, (wanted / unit).round().clamp(1, BLOCK_MULTIPLES) * unit)
 
@@ -58,11 +67,9 @@ def _search(groups: Tensor, encoding: WeightEncoding, importance: Tensor) -> Ten
         rounded = (groups / scales).round_().clamp_(low, high).mul_(scales)
         return rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True)
 
-    unclipped = torch.maximum(groups.amax(-1, keepdim=True) / high, groups.amin(-1, keepdim=True) / low)
-    best = _in_dtype(unclipped, dtype)
+    best, *others = _in_dtype(candidate_scales(groups, encoding), dtype).split(1, -1)
     least = error_of(best)
-    for multiple in _CANDIDATES[encoding.bits]:
-        scales = _in_dtype(unclipped * multiple, dtype)
+    for scales in others:
         error = error_of(scales)
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     if encoding.scale_dtype == "multiple":

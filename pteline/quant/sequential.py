@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pteline.model.decoder import AfterAttention, BeforeAttention, Parts, causal_attention
-from pteline.model.rope import cos_sin, frequencies
-from pteline.model.spec import EMBEDDING, FINAL_NORM, HEAD, layer_name
-from pteline.quant.encodings import Encodings
-from pteline.quant.gptq import corrected, round_with_feedback
+from pteline.model.decoder import Layer, Parts
+from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_COMMON, HEAD_MIX, layer_name
+from pteline.quant.encodings import Encodings, WeightEncoding, common_rows
+from pteline.quant.gptq import Moments, corrected, round_heads_with_feedback, round_with_feedback
 from pteline.quant.methods import Methods
 from pteline.quant.rounding import dequantize, round_weight
+from pteline.quant.sensitivity import FIRST, OUTPUTS, table_moments
 
 Rounded = dict[str, tuple[Tensor, Tensor]]  # codes and scales, by part
 
@@ -28,17 +28,34 @@ class Block:
     error: float  # of the residual after it, as a share of each token's power
 
 
-@dataclass
-class _Moments:
-    """Weighted means over tokens, of x xᵀ and of y xᵀ."""
+class _Samples:
+    """Weighted sums of x xᵀ and of y xᵀ over windows. First tokens stay apart, since each linear weighs them anew."""
 
-    inputs: Tensor
-    cross: Tensor
+    def __init__(self, windows: Iterable[tuple[Tensor, Tensor, Tensor | None]]) -> None:
+        inputs: Any = 0
+        cross: Any = 0
+        firsts, self.count, total = [], 0, 0.0
+        for x, y, weights in windows:
+            x, y, weights = x[0], y[0], torch.ones_like(x[0, :, :1]) if weights is None else weights[0]
+            weighted = x[1:] * weights[1:]
+            inputs, cross = inputs + weighted.T @ x[1:], cross + y[1:].T @ weighted
+            self.count, total = self.count + len(weighted), total + float(weights[1:].sum())
+            firsts.append((x[:1].clone(), y[:1].clone(), weights[:1]))
+        self._inputs, self._cross, self._usual_weight = inputs, cross, total / self.count
+        self._firsts = [torch.cat(column) for column in zip(*firsts, strict=True)]
+
+    def means(self, first_token_worth: float) -> tuple[Moments, Tensor]:
+        x, y, weights = self._firsts
+        weighted = x * weights.clamp(min=first_token_worth * self._usual_weight)
+        doubt = Moments.over(self._inputs / self.count, self.count).doubt
+        return Moments((self._inputs + weighted.T @ x) / self.count, doubt), (self._cross + y.T @ weighted) / self.count
 
 
 @torch.no_grad()
-def round_blocks(parts: Parts, encodings: Encodings, methods: Methods, windows: list[list[int]]) -> Iterator[Block]:
-    rounder = _Rounder(parts, encodings, methods)
+def round_blocks(
+    parts: Parts, encodings: Encodings, methods: Methods, windows: list[list[int]], sensitivity: dict[str, Tensor]
+) -> Iterator[Block]:
+    rounder = _Rounder(parts, encodings, methods, sensitivity)
     yield rounder.embed(windows)
     for index in range(parts.spec.num_hidden_layers):
         yield rounder.layer(index)
@@ -46,69 +63,103 @@ def round_blocks(parts: Parts, encodings: Encodings, methods: Methods, windows: 
 
 
 class _Rounder:
-    def __init__(self, parts: Parts, encodings: Encodings, methods: Methods) -> None:
-        self.parts, self.grids, self.methods = parts, encodings.weights, methods
+    def __init__(self, parts: Parts, encodings: Encodings, methods: Methods, sensitivity: dict[str, Tensor]) -> None:
+        self.parts, self.grids, self.methods, self.sensitivity = parts, encodings.weights, methods, sensitivity
         self.exact: list[Tensor] = []  # each window's residual in the float model
         self.actual: list[Tensor] = []  # and in the rounded one
         self.rounded: Rounded = {}
+        self.table: Rounded = {}  # the head's, which is rounded first if the embedding shares it
 
     def embed(self, windows: list[list[int]]) -> Block:
-        table, batches = self.parts.weight(EMBEDDING), [torch.tensor([window]) for window in windows]
+        table = self.parts.weight(EMBEDDING)
+        batches = [torch.tensor([window]).to(table.device) for window in windows]
         self.exact = [table[tokens] for tokens in batches]
+        if EMBEDDING_MIX in self.grids:
+            self._round_table(table, table_moments(self.parts, self.sensitivity))
         if EMBEDDING in self.grids:
-            self.rounded[EMBEDDING] = round_weight(table, self.grids[EMBEDDING])
+            self.rounded[EMBEDDING] = self.table.get(HEAD) or round_weight(table, self.grids[EMBEDDING])
             table = dequantize(*self.rounded[EMBEDDING])
+        if HEAD_COMMON in self.table:
+            table[: common_rows(self.parts.spec)] += dequantize(*self.table[HEAD_COMMON])
         self.actual = [table[tokens] for tokens in batches]
+        if EMBEDDING_MIX in self.grids:
+            self._pass_through(EMBEDDING_MIX, may_correct=False)  # the text has too few of the table's rows
         return self._finish(EMBEDDING)
 
     def layer(self, index: int) -> Block:
-        layer, before, after = layer_name(index), BeforeAttention(self.parts, index), AfterAttention(self.parts, index)
-        cos, sin = cos_sin(frequencies(self.parts.spec), torch.arange(max(x.shape[1] for x in self.exact)))
-
-        def attend(x: Tensor) -> Tensor:
-            return causal_attention(*before(x, cos[:, : x.shape[1]], sin[:, : x.shape[1]])).flatten(2)
-
+        name, layer = layer_name(index), Layer(self.parts, index)
+        before, after = layer.before, layer.after
         # The float stream always goes first, since rounding replaces a linear's weight.
-        following = [x + after.o_proj(attend(x)) for x in self.exact]
+        following = [x + after.o_proj(layer.attend(x).flatten(2)) for x in self.exact]
         self._round_readers(
-            before.norm, {f"{layer}.attn.{n}": getattr(before, n) for n in ("q_proj", "k_proj", "v_proj")}
+            before.norm, {f"{name}.attn.{n}": getattr(before, n) for n in ("q_proj", "k_proj", "v_proj")}
         )
-        self._round_writer(f"{layer}.attn.o_proj", after.o_proj, [attend(x) for x in self.actual], following)
+        attended = [layer.attend(x).flatten(2) for x in self.actual]
+        self._round_writer(f"{name}.attn.o_proj", after.o_proj, attended, following)
+        del attended
         following = [x + after.down_proj(after.gated(x)) for x in self.exact]
-        self._round_readers(after.norm, {f"{layer}.mlp.{n}": getattr(after, n) for n in ("gate_proj", "up_proj")})
-        self._round_writer(f"{layer}.mlp.down_proj", after.down_proj, [after.gated(x) for x in self.actual], following)
-        return self._finish(layer)
+        self._round_readers(after.norm, {f"{name}.mlp.{n}": getattr(after, n) for n in ("gate_proj", "up_proj")})
+        self._round_writer(f"{name}.mlp.down_proj", after.down_proj, [after.gated(x) for x in self.actual], following)
+        return self._finish(name)
 
     def head(self) -> Block:
-        self._round_readers(self.parts.norm(FINAL_NORM), {HEAD: self.parts.linear(HEAD)})
+        norm = self.parts.norm(FINAL_NORM)
+        self.actual, self.exact = list(map(norm, self.actual)), list(map(norm, self.exact))
+        if HEAD_MIX in self.grids:
+            self._pass_through(HEAD_MIX)
+        if HEAD in self.grids and not self.table:
+            weight = self.parts.weight(HEAD)
+            moments, cross = _Samples((x, y, None) for x, y in zip(self.actual, self.exact, strict=True)).means(0)
+            self._round_table(corrected(weight, moments, weight @ cross) if self.methods.correct else weight, moments)
+        self.rounded |= self.table
         return self._finish(HEAD)
+
+    def _round_table(self, weight: Tensor, moments: Moments) -> None:
+        codes, scales = self.table[HEAD] = self._rounded(HEAD, weight, self.grids[HEAD], moments)
+        if grid := self.grids.get(HEAD_COMMON):
+            rows = common_rows(self.parts.spec)
+            lost = weight[:rows] - dequantize(codes[:rows], scales[:rows])
+            lost[-1].zero_()
+            self.table[HEAD_COMMON] = round_weight(lost, grid)
+
+    def _pass_through(self, name: str, may_correct: bool = True) -> None:
+        linear = self.parts.linear(name)
+        following = list(map(linear, self.exact))
+        self.exact = self.exact if may_correct else self.actual
+        self._round_readers(torch.nn.Identity(), {name: linear})
+        self.exact, self.actual = following, list(map(linear, self.actual))
 
     def _round_readers(self, norm: torch.nn.Module, linears: Mapping[str, Any]) -> None:
         """Linears that read the residual should give what they give in the float model."""
-        moments = _moments((norm(x), norm(y), None) for x, y in zip(self.actual, self.exact, strict=True))
+        samples = _Samples((norm(x), norm(y), None) for x, y in zip(self.actual, self.exact, strict=True))
         for name, linear in linears.items():
-            self._round(name, linear, moments.inputs, linear.weight @ moments.cross)
+            moments, cross = samples.means(self._first_token_worth(name))
+            self._round(name, linear, moments, linear.weight @ cross)
 
     def _round_writer(self, name: str, linear: Any, inputs: Sequence[Tensor], exact: list[Tensor]) -> None:
         """A linear that adds to the residual should bring it to the float model's, `exact`."""
         bias = 0 if linear.bias is None else linear.bias
         # The next norm divides a token's error by the token's size.
         triples = zip(inputs, self.actual, exact, strict=True)
-        moments = _moments((x, y - start - bias, _power(y).rsqrt()) for x, start, y in triples)
-        self._round(name, linear, moments.inputs, moments.cross)
+        samples = _Samples((x, y - start - bias, 1 / _power(y)) for x, start, y in triples)
+        self._round(name, linear, *samples.means(self._first_token_worth(name)))
         self.exact, self.actual = exact, [start + linear(x) for start, x in zip(self.actual, inputs, strict=True)]
 
-    def _round(self, name: str, linear: Any, moments: Tensor, wanted: Tensor) -> None:
-        if (grid := self.grids.get(name)) is None:
-            return
-        tokens = sum(x.shape[1] for x in self.actual)
-        weight = corrected(linear.weight, moments, wanted, tokens) if self.methods.correct else linear.weight
-        if self.methods.feedback:
-            refinements = self.methods.refinements if grid.bits == 4 else 0
-            self.rounded[name] = round_with_feedback(weight, grid, moments, tokens, refinements)
-        else:
-            self.rounded[name] = round_weight(weight, grid, moments.diagonal())
-        linear.weight = dequantize(*self.rounded[name])
+    def _first_token_worth(self, name: str) -> float:
+        return float(self.sensitivity.get(name + FIRST, 0)) if self.methods.guided else 0.0
+
+    def _round(self, name: str, linear: Any, moments: Moments, wanted: Tensor) -> None:
+        if grid := self.grids.get(name):
+            weight = corrected(linear.weight, moments, wanted) if self.methods.correct else linear.weight
+            self.rounded[name] = self._rounded(name, weight, grid, moments)
+            linear.weight = dequantize(*self.rounded[name])
+
+    def _rounded(self, name: str, weight: Tensor, grid: WeightEncoding, moments: Moments) -> tuple[Tensor, Tensor]:
+        if not self.methods.feedback:
+            return round_weight(weight, grid, moments.matrix.diagonal())
+        if grid.bits == 4 and self.methods.guided and name + OUTPUTS in self.sensitivity:
+            return round_heads_with_feedback(weight, grid, moments, self.sensitivity[name + OUTPUTS])
+        return round_with_feedback(weight, grid, moments, self.methods.refinements if grid.bits == 4 else 0)
 
     def _finish(self, name: str) -> Block:
         errors = [(_power(x - y) / _power(y)).flatten() for x, y in zip(self.actual, self.exact, strict=True)]
@@ -119,11 +170,3 @@ class _Rounder:
 
 def _power(x: Tensor) -> Tensor:
     return x.square().mean(-1, keepdim=True) + 1e-12
-
-
-def _moments(samples: Iterable[tuple[Tensor, Tensor, Tensor | None]]) -> _Moments:
-    inputs, cross, count = torch.tensor(0.0), torch.tensor(0.0), 0
-    for x, y, weight in samples:
-        x, y = (x[0], y[0]) if weight is None else ((x * weight)[0], (y * weight)[0])
-        inputs, cross, count = inputs + x.T @ x, cross + y.T @ x, count + len(x)
-    return _Moments(inputs / count, cross / count)

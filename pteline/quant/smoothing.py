@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from pteline.model.decoder import Weights
+from pteline.quant.statistics import SHARES
 
 # How much of a channel's loudness moves from the activation into down_proj's column.
 _STRENGTH = 0.5
@@ -14,6 +15,14 @@ _LIMIT = 8.0
 def smoothing_factors(shares: Tensor) -> Tensor:
     """`shares` is each channel's mean share of a token's power."""
     return (shares / shares.median().clamp(min=1e-20)).pow(_STRENGTH / 2).clamp(1 / _LIMIT, _LIMIT)
+
+
+def inner_factors(statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name.removesuffix(SHARES): smoothing_factors(shares)
+        for name, shares in statistics.items()
+        if name.endswith(SHARES)
+    }
 
 
 class SmoothedWeights:
@@ -29,7 +38,7 @@ class SmoothedWeights:
     def __getitem__(self, name: str) -> Tensor:
         tensor, mlp = self._weights[name], name.rsplit(".", 2)[0]
         if name.endswith(".down_proj.weight"):
-            return tensor * self._factors[mlp]
+            return tensor * self._factors[mlp].to(tensor.device)
         if ".up_proj." in name:
-            return tensor / self._factors[mlp].view(-1, *[1] * (tensor.dim() - 1))
+            return tensor / self._factors[mlp].to(tensor.device).view(-1, *[1] * (tensor.dim() - 1))
         return tensor

@@ -39,4 +39,4 @@ def channel_statistics(
     parts = _ObservedParts(spec, weights)
     final_residuals(parts, windows, on_layer)
     tokens = sum(map(len, windows))
-    return {name: total / tokens for name, total in parts.sums.items()}
+    return {name: total.cpu() / tokens for name, total in parts.sums.items()}

@@ -14,7 +14,7 @@ WINDOWS_FILE = "windows.json"
 SHORTEST_WINDOW = 8
 
 # Some chat templates print the date, and the same text must give the same tokens on any day.
-_TEMPLATE_DATE = datetime(2025, 1, 1)
+TEMPLATE_DATE = datetime(2025, 1, 1)
 # Of a large corpus, only this many characters for each token wanted are tokenized.
 _CHARACTERS_PER_TOKEN = 64
 _PASSAGE_CHARACTERS = 16_384
@@ -23,6 +23,10 @@ _OVERLAP_RUN = 16
 
 class Windows(Stored):
     windows: list[list[int]]
+
+    def spread(self, tokens: int) -> list[list[int]]:
+        """Windows from all over the text that hold about this many tokens, and at least one."""
+        return _spread(self.windows, max(1, tokens // len(self.windows[0])))
 
 
 def token_windows(samples: list[Sample], tokenizer: Tokenizer, length: int, tokens: int) -> list[list[int]]:
@@ -82,7 +86,7 @@ def _encode(sample: Sample, tokenizer: Tokenizer) -> list[int]:
     if tokenizer.chat_template is None:
         return tokenizer.encode("".join(f"{message['content']}\n\n" for message in sample))
     tokens, prefix = (
-        tokenizer.encode(tokenizer.render_chat(sample, ask_reply=False, now=_TEMPLATE_DATE)),
+        tokenizer.encode(tokenizer.render_chat(sample, ask_reply=False, now=TEMPLATE_DATE)),
         tokenizer.text_prefix,
     )
     return tokens[len(prefix) :] if tokens[: len(prefix)] == prefix else tokens

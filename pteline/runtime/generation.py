@@ -13,13 +13,14 @@ from pteline.records import Record
 if TYPE_CHECKING:
     from pteline.runtime.session import Session
 
-StopReason = Literal["stop_token", "max_new_tokens", "context_full"]
+StopReason = Literal["stop_token", "max_new_tokens", "context_full", "stop_text"]
 
 
 class Sampling(Record):
     max_new_tokens: int
     temperature: float = 0.0
     seed: int | None = None
+    stop_texts: list[str] = []  # each ends the answer, and stays in it
 
 
 class Output(Record):
@@ -80,6 +81,8 @@ def generate(
             tokens.append(int(logits.argmax()))
         reason = _stop_reason(tokens, tokenizer, sampling, session.context - len(prompt))
         text = tokenizer.decode(tokens[:-1] if reason == "stop_token" else tokens)
+        if not reason and any(stop in text for stop in sampling.stop_texts):
+            reason = "stop_text"
         if reason or not text.endswith("\ufffd"):
             on_text(text[len(shown) :])
             shown = text

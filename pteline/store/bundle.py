@@ -12,6 +12,8 @@ from pteline.records import NewerFormatError, Record, Stored
 MODEL_FILE = "model.pte"
 MANIFEST_FILE = "manifest.json"
 REPORT_FILE = "report.html"
+RECIPE_FILE = "recipe.yaml"  # only where max_size_mb chose it
+MARKDOWN_REPORT_FILE = "report.md"  # for Prefect; it stays in the workspace
 
 
 class Inputs(Record):
@@ -57,8 +59,9 @@ class Bundle:
 
 
 def identity_of(digests: dict[str, str]) -> str:
-    """The digest of model, tokenizer and template. The report and the manifest hold timings, so they stay out."""
-    return value_digest({name: digest for name, digest in digests.items() if name not in (REPORT_FILE, MANIFEST_FILE)})
+    """The digest of model, tokenizer and template. The other files only describe them."""
+    descriptions = (REPORT_FILE, MANIFEST_FILE, RECIPE_FILE)
+    return value_digest({name: digest for name, digest in digests.items() if name not in descriptions})
 
 
 def open_bundle(folder: Path) -> Bundle:

@@ -24,7 +24,7 @@ class Qnn:
     options = QnnOptions
     recipes: tuple[str, ...] = ("16a8w", "16a8w_kv8", "16a4w", "16a4w_block", "8a8w", "fp16")
     quantize_function = f"{_PACKAGE}.ranges:quantize_with_ranges"
-    simulate_function: str | None = f"{_PACKAGE}.validation:score_simulation"
+    simulate_function: str | None = f"{_PACKAGE}.validation:simulated_logits"
     audit_function: str | None = f"{_PACKAGE}.audit:audit_encodings"
 
     def tool_versions(self) -> dict[str, str]:
@@ -40,13 +40,35 @@ class Qnn:
         if recipe.kv_bits and (is_float or (recipe.kv_bits == 16 and arithmetic == "uint8")):
             raise InputError(f"kv_bits: {recipe.kv_bits} does not go with {recipe.activations} activations. Remove it.")
         self._check_chip(recipe, options.chip)
-        chosen = {part.name: _grid(part, rule, recipe) for part, rule in assign_rules(recipe, spec).items()}
+        chosen = {
+            part.name: self.grid(part, rule, recipe, options) for part, rule in assign_rules(recipe, spec).items()
+        }
         return Encodings(
             weights={name: grid for name, grid in chosen.items() if grid},
             rotated=True,
             arithmetic=arithmetic,
             cache="float32" if is_float else "uint8" if recipe.kv_bits == 8 else arithmetic,
         )
+
+    def grid(self, part: Part, rule: Rule, recipe: Recipe, options: QnnOptions) -> WeightEncoding | None:
+        if (rule.bits == "float") != (recipe.activations == "float16"):
+            raise InputError(
+                f"{part.name} has `bits: {rule.bits}`, but an NPU graph is all integer or all float16. "
+                "Use 4 or 8 bits with static activations, and `bits: float` with float16."
+            )
+        if rule.bits == "float":
+            return None
+        if part.kind == "embedding" and (rule.bits != 8 or rule.group_size):
+            raise InputError("the NPU looks up only 8-bit rows. Add the rule {match: embedding, bits: 8}.")
+        if rule.group_size is None:
+            return WeightEncoding(bits=rule.bits)
+        if rule.bits != 4 or recipe.activations != "static16" or rule.group_size % _BLOCK_MULTIPLE:
+            raise InputError(
+                f"the NPU has groups only at 4 bits, with static16 activations and a group_size that is a multiple of "
+                f"{_BLOCK_MULTIPLE}. Change the rule for {part.name}."
+            )
+        self._check_chip(recipe.model_copy(update={"weights": [rule]}), options.chip)
+        return WeightEncoding(bits=4, group_size=rule.group_size, scale_dtype="multiple")
 
     def _check_chip(self, recipe: Recipe, chip: Soc) -> None:
         if lacking := sorted(_features_of(recipe) - chip.features):
@@ -56,6 +78,10 @@ class Qnn:
 
     def weight_copies(self, options: QnnOptions) -> int:
         return 1 if options.shares_weights else len(options.ar_lengths)
+
+    def overhead_bytes(self, spec: ModelSpec, options: QnnOptions) -> int:
+        # Fitted to compiled files. A graph has operators for each head of each layer.
+        return len(options.ar_lengths) * (300_000 + 27_000 * spec.num_hidden_layers * spec.num_attention_heads)
 
     def shard_budget(self, options: QnnOptions) -> int:
         return 1_000_000 * (options.shard_budget_mb or options.chip.shard_budget_mb)
@@ -102,23 +128,3 @@ def _features_of(recipe: Recipe) -> set[Feature]:
         "block_quantization": any(rule.group_size for rule in recipe.weights),
     }
     return {feature for feature, needed in needs.items() if needed}
-
-
-def _grid(part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
-    if (rule.bits == "float") != (recipe.activations == "float16"):
-        raise InputError(
-            f"{part.name} has `bits: {rule.bits}`, but an NPU graph is all integer or all float16. "
-            "Use 4 or 8 bits with static activations, and `bits: float` with float16."
-        )
-    if rule.bits == "float":
-        return None
-    if part.kind == "embedding" and (rule.bits != 8 or rule.group_size):
-        raise InputError("the NPU looks up only 8-bit rows. Add the rule {match: embedding, bits: 8}.")
-    if rule.group_size is None:
-        return WeightEncoding(bits=rule.bits)
-    if rule.bits != 4 or recipe.activations != "static16" or rule.group_size % _BLOCK_MULTIPLE:
-        raise InputError(
-            f"the NPU has groups only at 4 bits, with static16 activations and a group_size that is a multiple of "
-            f"{_BLOCK_MULTIPLE}. Change the rule for {part.name}."
-        )
-    return WeightEncoding(bits=4, group_size=rule.group_size, scale_dtype="multiple")

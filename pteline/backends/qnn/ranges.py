@@ -12,10 +12,11 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.errors import InputError
 from pteline.model.spec import ModelSpec, layer_name
 from pteline.process.progress import report_progress
+from pteline.quant.allocation import Budget
 from pteline.quant.clipping import best_limit, magnitude_counts
 from pteline.quant.encodings import BYTES, ENCODINGS_FILE, Encodings, StaticEncoding
-from pteline.quant.methods import Methods
-from pteline.quant.quantizer import inner_factors, quantize
+from pteline.quant.methods import TOKENS, Methods
+from pteline.quant.quantizer import quantize, smoothing_of
 from pteline.quant.simulation import QuantizedParts
 from pteline.quant.statistics import MEAN_SQUARES, STATISTICS_FILE
 from pteline.quant.windows import WINDOWS_FILE, Windows
@@ -63,15 +64,22 @@ class _Observer:
 
 
 def quantize_with_ranges(
-    out: Path, checkpoint: Checkpoint, encodings: Encodings, methods: Methods, statistics: Path
+    out: Path,
+    checkpoint: Checkpoint,
+    encodings: Encodings,
+    methods: Methods,
+    statistics: Path,
+    budget: Budget | None = None,
 ) -> None:
-    quantize(out, checkpoint, encodings, methods, statistics)
+    quantize(out, checkpoint, encodings, methods, statistics, budget)
+    encodings = Encodings.read(out / ENCODINGS_FILE)
     if encodings.arithmetic == "float16":
         return
-    windows, observer = Windows.read(statistics / WINDOWS_FILE).windows, _Observer(encodings)
+    windows = Windows.read(statistics / WINDOWS_FILE).spread(max(methods.tokens, TOKENS["default"]))
+    observer = _Observer(encodings)
     # Extremes come with a window's first tokens and with its last positions; a quarter of the latter are enough.
     windows = [window[: None if number % 4 == 0 else _OPENING_TOKENS] for number, window in enumerate(windows)]
-    factors = inner_factors(encodings, methods, statistics)
+    factors = smoothing_of(encodings, methods, statistics)
     outliers = _outliers(checkpoint.spec, load_file(statistics / STATISTICS_FILE), factors)
     logits_of = simulate(Simulator(QuantizedParts(checkpoint.spec, out), observer, outliers), windows, report_progress)
     for number in range(len(windows)):

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from pteline.checkpoint.tokenizer import Tokenizer
+from pteline.evaluation.answers import STORY_PROMPT
 from pteline.evaluation.ladder import repeated
 from pteline.runtime.hybrid import HybridSession, StaticModel
 from pteline.runtime.kv_updaters import KvUpdater
 
-PROMPT = "Once upon a time"
 _POSITIONS = 64
 
 
@@ -54,7 +54,7 @@ def spot_check(
     model: StaticModel, updater: type[KvUpdater], tokenizer: Tokenizer, text: list[list[int]], new_tokens: int
 ) -> SpotCheck:
     """Continue a prompt greedily, then feed text on top of that cache. A hybrid file does the first in kv mode too."""
-    prompt = tokenizer.encode_prompt(PROMPT, raw=True)[: model.context // 4]
+    prompt = tokenizer.encode_prompt(STORY_PROMPT, raw=True)[: model.context // 4]
     new_tokens = min(new_tokens, model.context // 4)
     session = HybridSession(model, updater)
     opening, answer = _greedy(session, prompt, new_tokens, tokenizer.size)

@@ -9,15 +9,15 @@ from pteline.backends.qnn.audit import audit_encodings
 from pteline.backends.qnn.options import DELEGATE_ID
 from pteline.backends.qnn.sdk import load_sdk
 from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulator_of
-from pteline.backends.qnn.spot_check import PROMPT, SpotCheck, answer_length, on_one_core, shared_length, spot_check
+from pteline.backends.qnn.spot_check import SpotCheck, answer_length, on_one_core, shared_length, spot_check
 from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer import TOKENIZER_FILE
+from pteline.evaluation.answers import ANSWERS_FILE, STORY_PROMPT, FloatAnswers
 from pteline.evaluation.checks import agrees_in_snr, no_problems
 from pteline.evaluation.ladder import LogitsOf, compare, reference_logits, streamed
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements, Score
 from pteline.evaluation.metrics import Scorer, Window
 from pteline.evaluation.reference import read_reference
-from pteline.evaluation.yardstick import score_logits, yardstick_windows
 from pteline.model.decoder import Parts
 from pteline.model.spec import ModelSpec, parameter_count
 from pteline.process.progress import report_progress
@@ -53,7 +53,7 @@ def measure(
     windows = [Window.second_half(window) for window in tokens]
     expected = reference_logits(checkpoint, states, windows)
     float_score = compare(expected, streamed(Parts(spec, checkpoint.weights()), windows), windows)
-    simulation = compare(expected, _simulated(simulator_of(spec, quantized), windows), windows)
+    simulation = compare(expected, simulated_logits(spec, quantized, windows), windows)
     del expected
     report_progress(1, 4)
 
@@ -71,6 +71,7 @@ def measure(
     if seen.modes_compared:
         shared, count = shared_length(*seen.answers.values()), len(seen.answers["kv"])
         notes.append(f"On the emulator, hybrid and kv mode share the first {shared} of {count} greedy tokens.")
+    story = FloatAnswers.read(reference / ANSWERS_FILE).answers[STORY_PROMPT].tokens
     Measurements(
         float_graph=float_score,
         simulation=simulation,
@@ -78,7 +79,11 @@ def measure(
         build_checks=checks + _emulator_checks(seen, spec, quantized),
         program=program,
         answers=[
-            Answer(prompt=f"{PROMPT} ({mode} mode)", text=tokenizer.decode(answer))
+            Answer(
+                prompt=f"{STORY_PROMPT} ({mode} mode)",
+                text=tokenizer.decode(answer),
+                float_text=tokenizer.decode(story[: len(answer)]),
+            )
             for mode, answer in seen.answers.items()
         ],
         notes=notes,
@@ -86,15 +91,8 @@ def measure(
     checkpoint.check_unchanged()
 
 
-def score_simulation(
-    quantized: Path, checkpoint: Checkpoint, tokens: list[int], window_tokens: int, count: int
-) -> Score:
-    windows = yardstick_windows(tokens, window_tokens, count)
-    return score_logits(checkpoint, windows, _simulated(simulator_of(checkpoint.spec, quantized), windows))
-
-
-def _simulated(simulator: Simulator, windows: list[Window]) -> LogitsOf:
-    logits_of = simulate(simulator, [window.tokens for window in windows])
+def simulated_logits(spec: ModelSpec, quantized: Path, windows: list[Window]) -> LogitsOf:
+    logits_of = simulate(simulator_of(spec, quantized), [window.tokens for window in windows])
     return lambda index: logits_of(index, windows[index].scored)
 
 

@@ -1,5 +1,6 @@
 """Chaining lowered pieces into one `forward` method, around ExecuTorch's fused cache and attention kernels."""
 
+from collections.abc import Container
 from pathlib import Path
 
 import torch
@@ -11,13 +12,15 @@ from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEv
 from torch import Tensor, nn
 
 from pteline.backends.precompiled import precompiled
+from pteline.backends.xnnpack.aliasing import write_with_aliases
 from pteline.backends.xnnpack.backend import Xnnpack
+from pteline.backends.xnnpack.delegates import named_bytes
 from pteline.backends.xnnpack.lowering import DATA_FOLDER, PIECES_FILE, LoweredPiece, LoweredShard
 from pteline.backends.xnnpack.parts import XnnpackParts
 from pteline.backends.xnnpack.pieces import Piece, pieces_of
 from pteline.checkpoint.tokenizer import TokenSettings
 from pteline.model.rope import cos_sin, frequencies
-from pteline.model.spec import ModelSpec
+from pteline.model.spec import EMBEDDING_MIX, ModelSpec
 from pteline.runtime.kernels import load_kernels
 from pteline.store.bundle import MODEL_FILE
 
@@ -25,7 +28,9 @@ _DATA_ALIGNMENT = 16
 
 
 class _PieceCall(nn.Module):
-    def __init__(self, piece: Piece, spec: ModelSpec, lowered: LoweredPiece, shard: Path) -> None:
+    def __init__(
+        self, piece: Piece, spec: ModelSpec, lowered: LoweredPiece, shard: Path, aliased: Container[str]
+    ) -> None:
         super().__init__()
         self.arguments, self.results = lowered.arguments, lowered.results
         shapes = [shape for _, shape in sorted(zip(lowered.results, piece.output_shapes(spec), strict=True))]
@@ -36,7 +41,7 @@ class _PieceCall(nn.Module):
             return tuple(x.new_empty(1, x.shape[1], *shape[2:]) for shape in shapes)
 
         data = NamedDataStore()
-        for key in lowered.data_keys:
+        for key in (key for key in lowered.data_keys if key not in aliased):
             data.add_named_data(key, FileBackedData(str(shard / DATA_FOLDER / key)), _DATA_ALIGNMENT)
         program = (shard / lowered.program_file).read_bytes()
         self.delegate = precompiled(
@@ -69,17 +74,20 @@ class _Forward(nn.Module):
         super().__init__()
         spec = parts.spec
         self.embedding = parts.embedding()
+        self.has_entry = int(parts.has(EMBEDDING_MIX))
         self.frequencies = nn.Buffer(frequencies(spec))
         self.calls = nn.ModuleList(calls)
         self.attentions = nn.ModuleList(_CachedAttention(spec, context) for _ in range(spec.num_hidden_layers))
 
     def forward(self, tokens: Tensor, position: Tensor) -> Tensor:
         start = position[0].item()
-        first, *middle, last, head = self.calls
+        first, *middle, last, head = self.calls[self.has_entry :]
         *attentions, final_attention = self.attentions
         # Computing the angles, not looking them up, leaves no table for a position to overrun.
         cos, sin = cos_sin(self.frequencies, torch.arange(tokens.shape[1]) + position)
         x = self.embedding(tokens)
+        if self.has_entry:
+            (x,) = self.calls[0](x)
         q, k, v = first(x, cos, sin)
         for attention, call in zip(attentions, middle, strict=True):
             x, q, k, v = call(x, attention(q, k, v, start), cos, sin)
@@ -102,12 +110,13 @@ def assemble(
         for shard in lowered
         for name, piece in LoweredShard.read(shard / PIECES_FILE).pieces.items()
     }
-    calls = [_PieceCall(piece, spec, *pieces[piece.name]) for piece in pieces_of(spec, range(spec.num_hidden_layers))]
+    parts = XnnpackParts(spec, quantized)
+    ordered = pieces_of(parts, range(spec.num_hidden_layers))
+    aliases = _held_by(parts.embedding(), pieces[ordered[-1].name][0]) if parts.encodings.shared_table else {}
+    calls = [_PieceCall(piece, spec, *pieces[piece.name], aliases) for piece in ordered]
     dimension = torch.export.Dim("tokens", min=1, max=max(prefill_ar_len, 2))  # tracing takes a size of 1 as constant
     inputs = (torch.zeros(1, dimension.max, dtype=torch.int64), torch.zeros(1, dtype=torch.int64))
-    exported = torch.export.export(
-        _Forward(XnnpackParts(spec, quantized), calls, max_seq_len), inputs, dynamic_shapes=({1: dimension}, None)
-    )
+    exported = torch.export.export(_Forward(parts, calls, max_seq_len), inputs, dynamic_shapes=({1: dimension}, None))
     metadata = {
         "get_max_seq_len": prefill_ar_len,
         "get_max_context_len": max_seq_len,
@@ -125,3 +134,13 @@ def assemble(
     )
     with (out / MODEL_FILE).open("wb") as file:
         edge.to_executorch(config).write_to_file(file)
+    if aliases:
+        unfinished = (out / MODEL_FILE).rename(out / "unfinished.pte")
+        write_with_aliases(unfinished, out / MODEL_FILE, aliases)
+        unfinished.unlink()
+
+
+def _held_by(embedding: nn.Module, head: LoweredPiece) -> dict[str, bytes]:
+    """The head's named data that the embedding has as constants."""
+    constants = dict(map(named_bytes, embedding.state_dict().values()))
+    return {key: constants[key[-64:]] for key in head.data_keys if key[-64:] in constants}

@@ -4,12 +4,13 @@ from typing import Literal
 
 from pteline.backends.protocol import Job, TargetOptions
 from pteline.errors import InputError
-from pteline.model.spec import HEAD, ModelSpec, Part, layer_name
-from pteline.quant.encodings import ActivationEncoding, Encodings, WeightEncoding, input_name
+from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX, ModelSpec, Part, layer_name
+from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule, assign_rules
 from pteline.store.bundle import Runner
 
 _GROUP_MULTIPLE = 32
+_MIX = WeightEncoding(bits=8)
 
 
 class XnnpackOptions(TargetOptions):
@@ -34,16 +35,36 @@ class Xnnpack:
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: TargetOptions) -> Encodings:
         if recipe.activations not in ("float", "dynamic8") or recipe.kv_bits:
             raise InputError("XNNPACK has only `activations: float` or `dynamic8`, and no kv_bits. Use one of those.")
-        chosen = {part: _grid(part, rule, recipe) for part, rule in assign_rules(recipe, spec).items()}
-        quantized = {part: grid for part, grid in chosen.items() if grid}
-        return Encodings(
-            weights={part.name: grid for part, grid in quantized.items()},
-            activations={input_name(part.name): ActivationEncoding() for part in quantized if part.kind == "linear"},
-            rotated=bool(quantized),
-        )
+        rules = assign_rules(recipe, spec)
+        chosen = {part.name: self.grid(part, rule, recipe, options) for part, rule in rules.items()}
+        grids = {name: grid for name, grid in chosen.items() if grid}
+        tables = {(rule.bits, rule.group_size) for part, rule in rules.items() if part.name in (EMBEDDING, HEAD)}
+        # Rotation makes two float tables differ.
+        is_shared = spec.tie_word_embeddings and len(tables) == 1 and (HEAD in grids or not grids)
+        if HEAD in grids:
+            grids |= dict.fromkeys([HEAD_MIX, EMBEDDING_MIX] if is_shared else [HEAD_MIX], _MIX)
+        return Encodings(rotated=bool(grids), shared_table=is_shared).with_weights(grids)
+
+    def grid(self, part: Part, rule: Rule, recipe: Recipe, options: TargetOptions) -> WeightEncoding | None:
+        if rule.bits == "float":
+            return None
+        if rule.bits == 4 and part.shape[1] % 2:
+            raise InputError(f"{part.name} has an odd width, and 4-bit values are stored in pairs. Use 8 bits for it.")
+        group_size = rule.group_size
+        if part.kind == "linear":
+            if rule.bits == 4:
+                group_size = group_size or part.shape[1]  # the compiler stores a 4-bit row as one group
+            _check_linear(part, rule.model_copy(update={"group_size": group_size}), recipe)
+        if group_size is None:
+            return WeightEncoding(bits=rule.bits)
+        scale_dtype: Literal["bfloat16", "float16"] = "bfloat16" if part.kind == "linear" else "float16"
+        return WeightEncoding(bits=rule.bits, group_size=group_size, scale_dtype=scale_dtype)
 
     def weight_copies(self, options: TargetOptions) -> int:
         return 1
+
+    def overhead_bytes(self, spec: ModelSpec, options: TargetOptions) -> int:
+        return 12_000 + 14_000 * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
 
     def shard_budget(self, options: TargetOptions) -> int:
         # Shards leave no trace in the file. Each repeats some compiling, so they are only as small as resuming needs.
@@ -54,7 +75,7 @@ class Xnnpack:
 
     def shard_blocks(self, spec: ModelSpec, layers: range) -> list[str]:
         following = HEAD if layers.stop == spec.num_hidden_layers else layer_name(layers.stop)
-        return [*map(layer_name, layers), following]
+        return [EMBEDDING] * (layers.start == 0) + [*map(layer_name, layers), following]
 
     def lower_job(self, options: TargetOptions) -> Job:
         return Job("pteline.backends.xnnpack.lowering:lower_shard", {})
@@ -72,22 +93,6 @@ class Xnnpack:
     def runner(self, options: TargetOptions, chat_template: str | None) -> Runner:
         command = f"llama_main --model_path=model.pte --tokenizer_path=tokenizer.json --seq_len={options.context}"
         return Runner(name="TextLLMRunner", release="1.5", command=f"{command} --prompt='Once upon a time'")
-
-
-def _grid(part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
-    if rule.bits == "float":
-        return None
-    if rule.bits == 4 and part.shape[1] % 2:
-        raise InputError(f"{part.name} has an odd width, and 4-bit values are stored in pairs. Use 8 bits for it.")
-    group_size = rule.group_size
-    if part.kind == "linear":
-        if rule.bits == 4:
-            group_size = group_size or part.shape[1]  # the compiler stores a 4-bit row as one group
-        _check_linear(part, rule.model_copy(update={"group_size": group_size}), recipe)
-    if group_size is None:
-        return WeightEncoding(bits=rule.bits)
-    scale_dtype: Literal["bfloat16", "float16"] = "bfloat16" if part.kind == "linear" else "float16"
-    return WeightEncoding(bits=rule.bits, group_size=group_size, scale_dtype=scale_dtype)
 
 
 def _check_linear(part: Part, rule: Rule, recipe: Recipe) -> None:

@@ -95,18 +95,21 @@ def _constants(module: nn.Module) -> list[tuple[str, bytes]]:
     constants = []
     for child in module.modules():
         if not isinstance(child, DynamicLinear):
-            constants += [_named(tensor) for tensor in child.buffers(recurse=False)]
+            constants += [named_bytes(tensor) for tensor in child.buffers(recurse=False)]
             continue
         codes: Tensor = child.codes
         if child.encoding.bits == 4:
             nibbles = (codes + 8).to(torch.uint8)
             codes = nibbles[:, 1::2] << 4 | nibbles[:, 0::2]
-        constants += [_named(codes), _named(child.scales.to(getattr(torch, child.encoding.scale_dtype)), "scale_")]
-        constants += [] if child.bias is None else [_named(child.bias)]
+        constants += [
+            named_bytes(codes),
+            named_bytes(child.scales.to(getattr(torch, child.encoding.scale_dtype)), "scale_"),
+        ]
+        constants += [] if child.bias is None else [named_bytes(child.bias)]
     return constants
 
 
-def _named(tensor: Tensor, prefix: str = "") -> tuple[str, bytes]:
+def named_bytes(tensor: Tensor, prefix: str = "") -> tuple[str, bytes]:
     content = tensor.contiguous().view(torch.uint8).numpy().tobytes()
     return prefix + hashlib.sha256(content).hexdigest(), content
 

@@ -27,7 +27,7 @@ class LoweredShard(Stored):
 
 def lower_shard(out: Path, spec: ModelSpec, shard: Path) -> None:
     parts, stamper, lowered = XnnpackParts(spec, shard), Stamper(), {}
-    pieces = pieces_of(spec, Shard.read(shard / SHARD_FILE).layers)
+    pieces = pieces_of(parts, Shard.read(shard / SHARD_FILE).layers)
     (out / DATA_FOLDER).mkdir()
     for piece in pieces:
         module = piece.module(parts)

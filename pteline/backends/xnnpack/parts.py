@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pteline.model.rope import QuarterTurn
-from pteline.model.spec import EMBEDDING
+from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_COMMON
 from pteline.quant.encodings import WeightEncoding
 from pteline.quant.simulation import QuantizedParts
 
@@ -77,16 +77,43 @@ class QuantizedEmbedding(nn.Module):
         return kernel.dtype(self.codes, self.scales, None, *self.encoding.limits, tokens, dtype=torch.float32)
 
 
+class TwiceRoundedEmbedding(nn.Module):
+    def __init__(self, table: QuantizedEmbedding, common: QuantizedEmbedding) -> None:
+        super().__init__()
+        self.table, self.common = table, common
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.table(tokens) + self.common(tokens.clamp(max=len(self.common.codes) - 1))
+
+
 class XnnpackParts(QuantizedParts):
+    """The lookup and XNNPACK read a byte's halves in opposite orders. The bytes of a shared 4-bit table thus give the
+    lookup each pair of columns swapped, and the matrix after it takes them so."""
+
+    @property
+    def _swaps_pairs(self) -> bool:
+        return self.encodings.shared_table and HEAD_COMMON in self.encodings.weights
+
     def embedding(self) -> nn.Module:
+        """The lookup alone."""
         encoding = self.encodings.weights.get(EMBEDDING)
-        return QuantizedEmbedding(*self.codes_and_scales(EMBEDDING), encoding) if encoding else super().embedding()
+        if encoding is None:
+            return super().embedding()
+        if not self._swaps_pairs:
+            return QuantizedEmbedding(*self.codes_and_scales(EMBEDDING), encoding)
+        table, common = (QuantizedEmbedding(*self._swapped(name), encoding) for name in (HEAD, HEAD_COMMON))
+        return TwiceRoundedEmbedding(table, common)
+
+    def _swapped(self, name: str) -> tuple[Tensor, Tensor]:
+        codes, scales = self.codes_and_scales(name)
+        return codes.view(len(codes), -1, 2).flip(2).flatten(1), scales
 
     def linear(self, name: str) -> nn.Module:
         encoding = self.encodings.weights.get(name)
         if encoding is None:
             return super().linear(name)
-        return DynamicLinear(*self.codes_and_scales(name), self.bias(name), encoding)
+        read = self._swapped if name == EMBEDDING_MIX and self._swaps_pairs else self.codes_and_scales
+        return DynamicLinear(*read(name), self.bias(name), encoding)
 
     def norm(self, name: str) -> nn.Module:
         return ProductRmsNorm(self.weight(name), self.spec.rms_norm_eps, is_folded=self.encodings.rotated)

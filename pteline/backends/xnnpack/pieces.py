@@ -1,7 +1,7 @@
 """The stateless pieces of the decoder that each become one delegate call.
 
-A piece reaches from one layer's attention to the next layer's, so a model of N layers makes N + 2 calls, and the
-file is the same however many shards it was lowered in.
+A piece reaches from one layer's attention to the next layer's, so a model of N layers makes N + 2 or N + 3 calls, and
+the file is the same however many shards it was lowered in.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pteline.model.decoder import AfterAttention, BeforeAttention, Head, Parts
-from pteline.model.spec import ModelSpec
+from pteline.model.spec import EMBEDDING_MIX, ModelSpec
 
 # A delegate resizes itself to its inputs at every call, so tracing with a fixed count gives the same bytes as tracing
 # with a symbolic one, in under half the time, and any prefill length can use them.
@@ -20,9 +20,9 @@ _TRACED_TOKENS = 128
 
 @dataclass(frozen=True)
 class Piece:
-    """`first` precedes layer 0's attention; `middle` and `last` follow the attention of `layer`."""
+    """`entry` follows a shared table; `first` precedes layer 0's attention; `middle` and `last` follow `layer`'s."""
 
-    kind: Literal["first", "middle", "last", "head"]
+    kind: Literal["entry", "first", "middle", "last", "head"]
     layer: int
 
     @property
@@ -30,6 +30,8 @@ class Piece:
         return f"{self.kind}-{self.layer}"
 
     def module(self, parts: Parts) -> nn.Module:
+        if self.kind == "entry":
+            return parts.linear(EMBEDDING_MIX)
         if self.kind == "first":
             return BeforeAttention(parts, self.layer)
         if self.kind == "middle":
@@ -42,6 +44,7 @@ class Piece:
         if self.kind == "head":
             return [(1, spec.hidden_size)]
         return {
+            "entry": [residual],
             "first": [residual, rope, rope],
             "middle": [residual, attended, rope, rope],
             "last": [residual, attended],
@@ -52,7 +55,7 @@ class Piece:
         qkv = [_heads(spec, spec.num_attention_heads), keys, keys]
         if self.kind == "head":
             return [(1, spec.vocab_size)]
-        return {"first": qkv, "middle": [_residual(spec), *qkv], "last": [_residual(spec)]}[self.kind]
+        return {"first": qkv, "middle": [_residual(spec), *qkv]}.get(self.kind, [_residual(spec)])
 
     def example_inputs(self, spec: ModelSpec) -> tuple[Tensor, ...]:
         shapes = self.input_shapes(spec)
@@ -61,9 +64,9 @@ class Piece:
         return tuple(map(torch.zeros, shapes))
 
 
-def pieces_of(spec: ModelSpec, layers: range) -> list[Piece]:
-    final = spec.num_hidden_layers - 1
-    pieces = [Piece("first", 0)] if layers.start == 0 else []
+def pieces_of(parts: Parts, layers: range) -> list[Piece]:
+    final = parts.spec.num_hidden_layers - 1
+    pieces = [Piece("entry", 0)] * parts.has(EMBEDDING_MIX) + [Piece("first", 0)] if layers.start == 0 else []
     pieces += [Piece("middle", layer) for layer in layers if layer < final]
     return [*pieces, Piece("last", final), Piece("head", final)] if final in layers else pieces
 

@@ -7,6 +7,7 @@ import torch
 
 from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer import TOKENIZER_FILE, Tokenizer
+from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
 from pteline.evaluation.checks import agrees_in_kl, no_problems
 from pteline.evaluation.ladder import compare, long_prompt, reference_logits, streamed
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements
@@ -20,10 +21,6 @@ from pteline.runtime.program import ProgramSummary, summarize
 from pteline.runtime.session import Session, open_session
 from pteline.runtime.stock import stock_runner_problem
 from pteline.store.bundle import MODEL_FILE
-
-_CHAT_PROMPTS = ("What is the capital of France?", "Explain in two sentences why the sky is blue.")
-_TEXT_PROMPTS = ("Once upon a time", "The three primary colours are")
-_ANSWER_TOKENS = 48
 
 
 @torch.no_grad()
@@ -67,7 +64,7 @@ def measure(
             _stock_runner(path, checkpoint, session),
         ],
         program=program,
-        answers=_answers(session, checkpoint.tokenizer()),
+        answers=_answers(session, checkpoint.tokenizer(), FloatAnswers.read(reference / ANSWERS_FILE)),
     ).write(out / MEASUREMENTS_FILE)
     checkpoint.check_unchanged()
 
@@ -88,11 +85,10 @@ def _stock_runner(path: Path, checkpoint: Checkpoint, session: Session) -> Check
     )
 
 
-def _answers(session: Session, tokenizer: Tokenizer) -> list[Answer]:
+def _answers(session: Session, tokenizer: Tokenizer, floats: FloatAnswers) -> list[Answer]:
     answers = []
-    for prompt in _CHAT_PROMPTS if tokenizer.chat_template else _TEXT_PROMPTS:
-        tokens = tokenizer.encode_prompt(prompt, raw=False)
-        if len(tokens) < session.context:
-            output = generate(session, tokenizer, tokens, Sampling(max_new_tokens=_ANSWER_TOKENS))
-            answers.append(Answer(prompt=prompt, text=output.text))
+    for prompt, theirs in floats.answers.items():
+        if (room := session.context - len(theirs.prompt_tokens)) > 0:
+            output = generate(session, tokenizer, theirs.prompt_tokens, Sampling(max_new_tokens=floats.most_tokens))
+            answers.append(Answer(prompt=prompt, text=output.text, float_text=tokenizer.decode(theirs.tokens[:room])))
     return answers

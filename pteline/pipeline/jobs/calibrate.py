@@ -1,25 +1,45 @@
-"""calibrate: token windows, and how loud the float model's channels are in them."""
+"""calibrate: token windows, how loud the float model's channels are in them, and how sensitive its weights are."""
 
 from pathlib import Path
 
 from safetensors.torch import save_file
 
 from pteline.checkpoint.reader import Checkpoint
+from pteline.model.decoder import Parts
 from pteline.process.progress import report_progress
+from pteline.quant.devices import WeightsOn, best_device
+from pteline.quant.methods import SENSITIVITY_TOKENS
+from pteline.quant.rotation import RotatedWeights
 from pteline.quant.samples import TextSource
+from pteline.quant.sensitivity import SENSITIVITY_FILE, measure_sensitivity
+from pteline.quant.smoothing import SmoothedWeights, inner_factors
 from pteline.quant.statistics import STATISTICS_FILE, channel_statistics
 from pteline.quant.windows import WINDOWS_FILE, Windows, token_windows
 
 _WINDOW_TOKENS = 512
-_OPENING_TOKENS = 128
+# Many short openings: a mean needs few tokens, and each first token is a chance to see a loud channel.
+_OPENINGS, _OPENING_TOKENS = 32, 128
 
 
-def gather_statistics(out: Path, checkpoint: Checkpoint, calibration_text: TextSource, tokens: int) -> None:
-    length = min(_WINDOW_TOKENS, checkpoint.spec.max_position_embeddings)
-    windows = token_windows(calibration_text.samples(), checkpoint.tokenizer(), length, tokens)
-    Windows(windows=windows).write(out / WINDOWS_FILE)
-    # Many short openings: a mean needs few tokens, and each first token is a chance to see a loud channel.
-    openings = [window[:_OPENING_TOKENS] for window in windows]
-    statistics = channel_statistics(checkpoint.spec, checkpoint.weights(), openings, report_progress)
+def gather_statistics(
+    out: Path, checkpoint: Checkpoint, calibration_text: TextSource, tokens: int, seed: int = 0
+) -> None:
+    spec = checkpoint.spec
+    length = min(_WINDOW_TOKENS, spec.max_position_embeddings)
+    text = Windows(windows=token_windows(calibration_text.samples(), checkpoint.tokenizer(), length, tokens))
+    text.write(out / WINDOWS_FILE)
+    openings = [window[:_OPENING_TOKENS] for window in text.spread(_OPENINGS * length)]
+    with best_device() as device:
+        weights = WeightsOn(device, checkpoint.weights())
+        statistics = channel_statistics(spec, weights, openings, lambda done, total: report_progress(done, 4 * total))
+        # As quantize will see them.
+        parts = Parts(spec, RotatedWeights(spec, SmoothedWeights(weights, inner_factors(statistics)), seed))
+        sensitivity = measure_sensitivity(
+            parts,
+            text.spread(SENSITIVITY_TOKENS),
+            seed,
+            lambda done, total: report_progress(total + 3 * done, 4 * total),
+        )
     save_file(statistics, out / STATISTICS_FILE)
+    save_file(sensitivity, out / SENSITIVITY_FILE)
     checkpoint.check_unchanged()

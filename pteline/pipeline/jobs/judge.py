@@ -2,28 +2,37 @@
 
 from pathlib import Path
 
+from pteline.evaluation.figures import FIGURES_FILE, gather_figures, latest_release
 from pteline.evaluation.gates import VERDICT_FILE, judge
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Measurements
-from pteline.evaluation.report import render_report
-from pteline.quant.encodings import LAYER_ERRORS_FILE, LayerErrors, Precision
+from pteline.evaluation.report import write_reports
+from pteline.model.spec import ModelSpec
 from pteline.quant.recipe import Gates
 from pteline.quant.windows import WINDOWS_FILE, Windows, overlap
-from pteline.store.bundle import REPORT_FILE
+from pteline.store.bundle import RECIPE_FILE, Inputs
+from pteline.store.releases import ReleaseStore
 
 
 def apply_gates(
     out: Path,
     gates: Gates,
+    max_bytes: int | None,
     title: str,
-    precision: list[Precision],
+    spec: ModelSpec,
     facts: dict[str, str],
     measured: Path,
     quantized: Path,
     statistics: Path,
     reference: Path,
+    releases: Path,
+    inputs: Inputs,
+    options: dict[str, object],
 ) -> None:
     validation, calibration = (Windows.read(folder / WINDOWS_FILE).windows for folder in (reference, statistics))
-    verdict = judge(Measurements.read(measured / MEASUREMENTS_FILE), gates, overlap(validation, calibration))
+    verdict = judge(Measurements.read(measured / MEASUREMENTS_FILE), gates, overlap(validation, calibration), max_bytes)
     verdict.write(out / VERDICT_FILE)
-    errors = LayerErrors.read(quantized / LAYER_ERRORS_FILE).errors
-    (out / REPORT_FILE).write_text(render_report(title, verdict, precision, facts, errors), encoding="utf-8")
+    figures = gather_figures(spec, quantized, latest_release(ReleaseStore(releases), inputs, options))
+    figures.write(out / FIGURES_FILE)
+    write_reports(out, title, verdict, figures, facts)
+    if (quantized / RECIPE_FILE).exists():
+        (out / RECIPE_FILE).write_bytes((quantized / RECIPE_FILE).read_bytes())

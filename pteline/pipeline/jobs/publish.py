@@ -10,10 +10,20 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer import TEMPLATE_FILE, TOKENIZER_FILE
 from pteline.documents import read_text
 from pteline.errors import GateError
+from pteline.evaluation.figures import FIGURES_FILE, Figures
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.files import folder_digests, value_digest
 from pteline.pipeline.fingerprint import library_versions
-from pteline.store.bundle import MANIFEST_FILE, MODEL_FILE, REPORT_FILE, Inputs, Manifest, Runner, identity_of
+from pteline.store.bundle import (
+    MANIFEST_FILE,
+    MODEL_FILE,
+    RECIPE_FILE,
+    REPORT_FILE,
+    Inputs,
+    Manifest,
+    Runner,
+    identity_of,
+)
 from pteline.store.releases import ReleaseStore
 
 RECEIPT_FILE = "release.json"
@@ -29,7 +39,6 @@ def publish(
     judged: Path,
     staging: Path,
     config: dict[str, Any],
-    precision: list[dict[str, Any]],
     inputs: Inputs,
     tool_versions: dict[str, str],
     quantized: Path | None = None,
@@ -41,7 +50,9 @@ def publish(
         raise GateError(verdict.message)
     staging.mkdir(parents=True)
     shutil.copyfile(model / MODEL_FILE, staging / MODEL_FILE)
-    shutil.copyfile(judged / REPORT_FILE, staging / REPORT_FILE)
+    for file in (REPORT_FILE, RECIPE_FILE):
+        if (judged / file).exists():
+            shutil.copyfile(judged / file, staging / file)
     (staging / TOKENIZER_FILE).write_text(read_text(checkpoint.folder / TOKENIZER_FILE), encoding="utf-8")
     if checkpoint.chat_template is not None:
         (staging / TEMPLATE_FILE).write_text(checkpoint.chat_template, encoding="utf-8")
@@ -57,7 +68,7 @@ def publish(
         config=config,
         tokens=checkpoint.tokens.model_dump(),
         versions={"pteline": __version__, **library_versions(), **tool_versions},
-        precision=precision,
+        precision=[row.model_dump() for row in Figures.read(judged / FIGURES_FILE).precision],
         measurements=verdict.model_dump(mode="json", include={"passed", "gates", "rungs", "warnings"}),
         runner=runner,
         stand_ins={

@@ -5,7 +5,9 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from pteline.checkpoint.reader import Checkpoint
-from pteline.evaluation.reference import REFERENCE_FILE, reference_states
+from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswer, FloatAnswers, answer_tokens, report_prompts
+from pteline.evaluation.reference import REFERENCE_FILE, greedy_answers, reference_states
+from pteline.model.spec import parameter_count
 from pteline.process.progress import report_progress
 from pteline.quant.samples import TextSource
 from pteline.quant.windows import WINDOWS_FILE, Windows, token_windows
@@ -20,4 +22,8 @@ def score_reference(out: Path, checkpoint: Checkpoint, validation_text: TextSour
     Windows(windows=windows).write(out / WINDOWS_FILE)
     states = reference_states(checkpoint, windows, report_progress)
     save_file({str(index): state for index, state in enumerate(states)}, out / REFERENCE_FILE)
+    prompts, count = report_prompts(checkpoint.tokenizer()), answer_tokens(parameter_count(checkpoint.spec))
+    pairs = zip(prompts.items(), greedy_answers(checkpoint, list(prompts.values()), count), strict=True)
+    answers = {prompt: FloatAnswer(prompt_tokens=asked, tokens=tokens) for (prompt, asked), tokens in pairs}
+    FloatAnswers(most_tokens=count, answers=answers).write(out / ANSWERS_FILE)
     checkpoint.check_unchanged()

@@ -1,0 +1,89 @@
+"""What each quantization method contributes: 8da4w in simulation, with the methods switched on one after another."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import torch
+
+from measuring import CONFIG, MODEL, new_folder_parser, parsed
+from pteline.config import load_config
+from pteline.evaluation.ladder import compare, streamed
+from pteline.evaluation.subject import float_logits
+from pteline.evaluation.yardstick import yardstick_windows
+from pteline.model.spec import EMBEDDING_MIX, HEAD_COMMON, HEAD_MIX
+from pteline.pipeline.jobs.calibrate import gather_statistics
+from pteline.pipeline.request import prepare
+from pteline.quant.methods import TOKENS
+from pteline.quant.quantizer import quantize
+from pteline.quant.simulation import SimulatedParts
+from pteline.store.workspace import Workspace
+
+_WINDOW_TOKENS = 512
+_SWITCHES = {
+    "rotation": {"rotated": True},
+    "smoothing": {"smooth": True},
+    "GPTQ": {"feedback": True},
+    "correction": {"correct": True},
+    "refinement": {"refinements": 2},
+    "guidance": {"guided": True},
+}
+
+
+def ladder(request):
+    """Each row's name, encodings and methods. A row has all that the rows above it have."""
+    (target,) = request.targets
+    weights = {
+        name: grid
+        for name, grid in target.encodings.weights.items()
+        if name not in (EMBEDDING_MIX, HEAD_MIX, HEAD_COMMON)
+    }
+    encodings = target.encodings.model_copy(update={"weights": weights, "rotated": False, "shared_table": False})
+    off = {"smooth": False, "feedback": False, "correct": False, "refinements": 0, "guided": False}
+    methods = request.methods(target).model_copy(update=off)
+    yield "rounding", encodings, methods
+    for name, switch in _SWITCHES.items():
+        if "rotated" in switch:
+            encodings = encodings.model_copy(update=switch)
+        else:
+            methods = methods.model_copy(update=switch)
+        yield name, encodings, methods
+    for effort in ("default", "fast", "best"):
+        yield effort, target.encodings, request.methods(target, effort)
+
+
+def main() -> None:
+    parser = new_folder_parser(__doc__, needs_text=True)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rows", nargs="+", help="only these, such as: rounding default")
+    given = parsed(parser)
+    request = prepare(
+        load_config(CONFIG, [f"model.source={json.dumps(given.model)}"]), Workspace(given.folder), ["cpu"]
+    )
+    checkpoint, budget, exams = request.checkpoint, request.targets[0].budget, []
+    # The second text is of another kind: source code that every Python has.
+    for path, count in ((given.text, 16), (Path(argparse.__file__), 6)):
+        tokens = checkpoint.tokenizer().encode(path.read_text(encoding="utf-8")[:200_000])
+        windows = yardstick_windows(tokens, _WINDOW_TOKENS, count)
+        exams.append((windows, float_logits(checkpoint, windows)))
+    (statistics := given.folder / "statistics").mkdir()
+    gather_statistics(statistics, checkpoint, request.calibration, TOKENS["best"])
+
+    print("| | MB | KL | KL on code | CPU time (s) |\n|---|---|---|---|---|")
+    for name, encodings, methods in ladder(request):
+        if given.rows and name not in given.rows:
+            continue
+        (out := given.folder / name).mkdir()
+        started = time.process_time()
+        quantize(out, checkpoint, encodings, methods, statistics)
+        seconds, parts = time.process_time() - started, SimulatedParts(checkpoint.spec, out)
+        with torch.no_grad():
+            scores = [compare(expected, streamed(parts, windows), windows) for windows, expected in exams]
+        losses = " | ".join(f"{score.kl:.3f} ± {score.kl_standard_error:.3f}" for score in scores)
+        size = budget.file_bytes(checkpoint.spec, encodings) / 1e6
+        print(f"| {name} | {size:.1f} | {losses} | {seconds:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

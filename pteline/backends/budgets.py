@@ -1,0 +1,51 @@
+"""The precisions that a backend offers for each weight, and whether a size limit can be met with them."""
+
+import contextlib
+from math import ceil
+from typing import Any
+
+from pteline.backends.protocol import Backend, TargetOptions
+from pteline.errors import InputError
+from pteline.model.spec import EMBEDDING, ModelSpec, Part, all_parts
+from pteline.quant.allocation import Budget, spread_evenly
+from pteline.quant.encodings import Encodings, WeightEncoding
+from pteline.quant.recipe import Recipe, Rule
+
+_GROUP_SIZES = (32, 64, None)  # None is a whole row
+
+
+def budget_of(
+    backend: Backend[Any], recipe: Recipe, spec: ModelSpec, encodings: Encodings, options: TargetOptions
+) -> Budget:
+    """Weights that the recipe leaves in float have no choices, and a shared table has the head's."""
+    rounded = [part for part in all_parts(spec) if part.name in encodings.weights]
+    choices = {
+        part.name: list(dict.fromkeys([encodings.weights[part.name], *_offered(backend, part, recipe, options)]))
+        for part in rounded
+        if not (encodings.shared_table and part.name == EMBEDDING)
+    }
+    return Budget(
+        recipe=recipe,
+        choices=choices,
+        copies=backend.weight_copies(options),
+        overhead_bytes=backend.overhead_bytes(spec, options),
+        max_bytes=max(1, round(options.max_size_mb * 1e6)) if options.max_size_mb else None,
+    )
+
+
+def fitted(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Encodings:
+    if not budget.choices:
+        raise InputError("max_size_mb: this recipe has no integer weights to choose among. Remove one of the two.")
+    encodings = spread_evenly(spec, encodings, budget)
+    if (size := budget.file_bytes(spec, encodings)) > (budget.max_bytes or size):
+        raise InputError(f"max_size_mb: the smallest file for this model is {ceil(size / 1e4) / 100} MB. Allow that.")
+    return encodings
+
+
+def _offered(backend: Backend[Any], part: Part, recipe: Recipe, options: TargetOptions) -> list[WeightEncoding]:
+    sizes = [size for size in _GROUP_SIZES if part.shape[1] % (size or 1) == 0]
+    grids = []
+    for rule in [Rule(match=part.name, bits=8), *(Rule(match=part.name, bits=4, group_size=size) for size in sizes)]:
+        with contextlib.suppress(InputError):
+            grids.append(backend.grid(part, rule, recipe, options))
+    return [grid for grid in grids if grid]

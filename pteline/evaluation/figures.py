@@ -1,0 +1,85 @@
+"""The figures behind the report's tables and plots. DVC's plots are made from the same ones."""
+
+from collections import Counter
+from pathlib import Path
+
+from pteline.errors import InputError
+from pteline.evaluation.gates import Rung
+from pteline.evaluation.measurements import Score
+from pteline.model.spec import ModelSpec
+from pteline.quant.allocation import FRONTIER_FILE, Frontier
+from pteline.quant.encodings import (
+    ENCODINGS_FILE,
+    LAYER_ERRORS_FILE,
+    Encodings,
+    LayerErrors,
+    Precision,
+    precision_table,
+)
+from pteline.records import Record, Stored
+from pteline.store.bundle import MODEL_FILE, Inputs, open_bundle
+from pteline.store.releases import ReleaseStore
+
+FIGURES_FILE = "figures.json"
+
+
+class BlockFigures(Record):
+    name: str
+    error: float | None  # of the residual after it, as a share of its size; the head has none
+    precision: dict[str, str]  # by the last word of a weight's name
+    stored_bytes: dict[str, int]  # by precision
+
+
+class EarlierRelease(Record):
+    version: int
+    size_bytes: int
+    quality: Score
+    changes: list[str]  # in words
+    is_comparable: bool  # scored on the same text
+
+
+class Figures(Stored):
+    precision: list[Precision]
+    blocks: list[BlockFigures]
+    frontier: Frontier
+    earlier: EarlierRelease | None
+
+
+def gather_figures(spec: ModelSpec, quantized: Path, earlier: EarlierRelease | None) -> Figures:
+    encodings = Encodings.read(quantized / ENCODINGS_FILE)
+    errors, blocks = LayerErrors.read(quantized / LAYER_ERRORS_FILE).errors, []
+    for name, parts in encodings.blocks(spec).items():
+        precision, sizes = {}, Counter[str]()
+        for part in parts:
+            if part.kind != "norm":
+                precision[part.name.rpartition(".")[2]] = encodings.describe(part)
+            sizes[encodings.describe(part)] += encodings.stored_bytes(part)
+        error = errors[name] ** 0.5 if name in errors else None
+        blocks.append(BlockFigures(name=name, error=error, precision=precision, stored_bytes=+sizes))
+    frontier = Frontier.read(quantized / FRONTIER_FILE)
+    return Figures(precision=precision_table(spec, encodings), blocks=blocks, frontier=frontier, earlier=earlier)
+
+
+def latest_release(store: ReleaseStore, inputs: Inputs, options: dict[str, object]) -> EarlierRelease | None:
+    """None also if it is damaged, which is no reason to hold up the next one."""
+    if (release := store.latest()) is None:
+        return None
+    try:
+        bundle = open_bundle(store.path_of(release))
+    except InputError:
+        return None
+    before, old_options = bundle.manifest.inputs, bundle.manifest.options
+    scores = [Rung.model_validate(rung).score for rung in bundle.manifest.measurements["rungs"]]
+    changes = [
+        f"another {name.replace('_', ' ')}"
+        for name in ("checkpoint", "calibration_text", "validation_text")
+        if getattr(before, name) != getattr(inputs, name)
+    ]
+    changes += [f"{key}: {old_options.get(key)} → {new}" for key, new in options.items() if old_options.get(key) != new]
+    return EarlierRelease(
+        version=release.version,
+        size_bytes=(bundle.folder / MODEL_FILE).stat().st_size,
+        quality=[score for score in scores if score][-1],
+        changes=changes,
+        is_comparable=before.validation_text == inputs.validation_text,
+    )

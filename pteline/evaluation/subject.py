@@ -1,0 +1,43 @@
+"""What `eval` scores: a .pte, or the simulation of one that this machine can only emulate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+
+from pteline.checkpoint.reader import Checkpoint
+from pteline.errors import InputError
+from pteline.evaluation.ladder import LogitsOf, reference_logits
+from pteline.evaluation.measurements import Subject
+from pteline.evaluation.metrics import Window, session_logits
+from pteline.evaluation.reference import reference_states
+from pteline.runtime.session import Session, has_static_graphs, open_session
+
+
+@dataclass(frozen=True)
+class OpenSubject:
+    context: int
+    logits: Callable[[list[Window]], LogitsOf]
+    session: Session | None
+
+
+def open_subject(subject: Subject, checkpoint: Checkpoint) -> OpenSubject:
+    if simulation := subject.simulation:
+        logits = partial(resolve_name(simulation.function), checkpoint.spec, simulation.quantized)
+        return OpenSubject(simulation.context, logits, None)
+    session = _open(subject.model, checkpoint)
+    return OpenSubject(session.context, lambda windows: lambda index: session_logits(session, windows[index]), session)
+
+
+def float_logits(checkpoint: Checkpoint, windows: list[Window]) -> LogitsOf:
+    return reference_logits(checkpoint, reference_states(checkpoint, [window.tokens for window in windows]), windows)
+
+
+def _open(model: Path, checkpoint: Checkpoint) -> Session:
+    if has_static_graphs(model):
+        raise InputError(f"This machine can only emulate {model}, too slowly to score it. Pass the file's bundle.")
+    session = open_session(model)
+    if (width := len(session.feed([0]))) != checkpoint.spec.vocab_size:
+        raise InputError(f"{model} has {width} logits, unlike {checkpoint.folder}. Pass the model that it came from.")
+    return session

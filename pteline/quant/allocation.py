@@ -1,0 +1,100 @@
+"""Spending a file's bytes where they remove the most KL. Needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from pteline.model.spec import HEAD, ModelSpec
+from pteline.quant.encodings import Encodings, WeightEncoding, weight_bytes
+from pteline.quant.recipe import Recipe
+from pteline.records import Record, Stored
+
+FRONTIER_FILE = "frontier.json"
+
+# For each part, the KL that it adds in each of its choices.
+Losses = Mapping[str, Mapping[WeightEncoding, float]]
+
+
+class Budget(Record):
+    """What a target's weights may be stored as, and how their bytes become the file's."""
+
+    recipe: Recipe
+    choices: dict[str, list[WeightEncoding]]
+    copies: int
+    overhead_bytes: int
+    max_bytes: int | None  # None keeps the recipe as it is
+
+    def file_bytes(self, spec: ModelSpec, encodings: Encodings) -> int:
+        return self.overhead_bytes + self.copies * encodings.total_bytes(spec)
+
+
+class Point(Record):
+    size_bytes: int
+    kl: float
+
+
+class Frontier(Stored):
+    """The least KL that rounded weights are estimated to cost at each size, and the estimate for the chosen ones."""
+
+    points: list[Point] = []
+    chosen: Point | None = None
+
+
+@dataclass(frozen=True)
+class _Upgrade:
+    part: str
+    grid: WeightEncoding
+    added_bytes: int
+    removed_kl: float
+
+
+def allocate(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Losses) -> tuple[Encodings, Frontier]:
+    """From the smallest file up, take each upgrade that fits, in the order of KL removed per byte."""
+    ladders = _ladders(spec, encodings, budget, losses)
+    grids = {part: ladder[0].grid for part, ladder in ladders.items()}
+
+    def point_of(encodings: Encodings) -> Point:
+        kl = sum(losses[part][encodings.weights[part]] for part in ladders)
+        return Point(size_bytes=budget.file_bytes(spec, encodings), kl=kl)
+
+    points = [point_of(encodings.with_weights(grids))]
+    room, stopped = (budget.max_bytes or 0) - points[0].size_bytes, set()
+    upgrades = [upgrade for ladder in ladders.values() for upgrade in ladder[1:]]
+    for step in sorted(upgrades, key=lambda upgrade: -upgrade.removed_kl / upgrade.added_bytes):
+        points.append(Point(size_bytes=points[-1].size_bytes + step.added_bytes, kl=points[-1].kl - step.removed_kl))
+        if step.part in stopped or step.added_bytes > room:
+            stopped.add(step.part)
+        else:
+            grids[step.part], room = step.grid, room - step.added_bytes
+    chosen = encodings.with_weights(grids) if budget.max_bytes else encodings
+    return chosen, Frontier(points=points, chosen=point_of(chosen))
+
+
+def spread_evenly(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Encodings:
+    """A stand-in for planning, before anything is measured. It is the smallest file if none fits."""
+    parts = {part.name: part for part in encodings.parts(spec)}
+    losses = {
+        name: {grid: parts[name].size / 4 ** (8 * weight_bytes(parts[name], grid) / parts[name].size) for grid in grids}
+        for name, grids in budget.choices.items()
+    }
+    return allocate(spec, encodings, budget, losses)[0]
+
+
+def _ladders(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Losses) -> dict[str, list[_Upgrade]]:
+    parts = {part.name: part for part in encodings.parts(spec)}
+    ladders = {}
+    for name, grids in budget.choices.items():
+        sizes = {grid: budget.copies * weight_bytes(parts[name], grid) for grid in grids}
+        if name == HEAD:  # other parts follow it
+            sizes = {grid: budget.file_bytes(spec, encodings.with_weights({HEAD: grid})) for grid in grids}
+        ladders[name] = _ladder(name, losses[name], sizes)
+    return ladders
+
+
+def _ladder(part: str, loss: Mapping[WeightEncoding, float], size: Mapping[WeightEncoding, int]) -> list[_Upgrade]:
+    """The smallest choice, and then those on the lower convex hull, where each step pays less than the one before."""
+    rungs = [min(loss, key=lambda grid: (size[grid], loss[grid]))]
+    while better := [grid for grid in loss if size[grid] > size[rungs[-1]] and loss[grid] < loss[rungs[-1]]]:
+        rungs.append(max(better, key=lambda grid: (loss[rungs[-1]] - loss[grid]) / (size[grid] - size[rungs[-1]])))
+    steps = [_Upgrade(part, new, size[new] - size[old], loss[old] - loss[new]) for old, new in pairwise(rungs)]
+    return [_Upgrade(part, rungs[0], 0, 0.0), *steps]

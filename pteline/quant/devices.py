@@ -1,0 +1,38 @@
+"""Where calibrate and quantize compute: on a CUDA GPU if torch sees one. Weights reach it one tensor at a time."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from pteline.errors import PtelineError
+from pteline.model.decoder import Weights
+
+
+@contextlib.contextmanager
+def best_device() -> Iterator[torch.device]:
+    if not torch.cuda.is_available():
+        yield torch.device("cpu")
+        return
+    # Without these, two runs on a GPU give different bytes.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield torch.device("cuda")
+    except torch.OutOfMemoryError:
+        raise PtelineError(
+            "The GPU ran out of memory. Lower calibration.tokens, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+        ) from None
+
+
+class WeightsOn:
+    def __init__(self, device: torch.device, weights: Weights) -> None:
+        self._device, self._weights = device, weights
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._weights
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._weights[name].to(self._device)
