@@ -22,9 +22,9 @@ from pteline.store.workspace import Workspace
 
 _WINDOW_TOKENS = 512
 _SWITCHES = {
+    "GPTQ": {"feedback": True},
     "rotation": {"rotated": True},
     "smoothing": {"smooth": True},
-    "GPTQ": {"feedback": True},
     "correction": {"correct": True},
     "refinement": {"refinements": 2},
     "guidance": {"guided": True},

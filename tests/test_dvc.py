@@ -62,7 +62,7 @@ def test_dvc_works_in_a_users_folder_after_init(published, tmp_path):
     change = json.loads(call("dvc", "metrics", "diff", "--json"))["outputs/metrics.json"]["cpu.kl"]
     assert change["old"] != change["new"]
     plots = json.loads(call("dvc", "plots", "diff", "--json"))["data"]
-    assert len(plots) == 3 and "estimated_kl" in json.dumps(plots["dvc.yaml::outputs/plots/size"])
+    assert len(plots) == 3 and "estimated_kl" in json.dumps(plots["outputs/plots/size/cpu.json"])
     target = project.run()
     assert (reused(target), target["version"]) == (STAGES, 2)
 
