@@ -24,13 +24,13 @@ class Page(HTMLParser):
         self.images += [dict(attributes)["src"]] if tag == "img" else []
 
     def handle_data(self, data):
-        self.texts.append(data)
+        self.texts.append(" ".join(data.split()))
 
 
 def test_model_output_and_users_text_stay_text_in_both_reports(published, tmp_path):
     folder = published.artifact("validate cpu gates").folder
     verdict, figures = Verdict.read(folder / VERDICT_FILE), Figures.read(folder / FIGURES_FILE)
-    answers = [Answer(prompt="p", text=f"{HOSTILE}\n\n# heading", float_text=HOSTILE)]
+    answers = [Answer(prompt="p", text=f"{HOSTILE}\n```\n# heading", float_text=HOSTILE)]
     verdict = judge(verdict.measurements.model_copy(update={"answers": answers}), verdict.gates)
     quality = verdict.measurements.quality
     earlier = EarlierRelease(version=1, size_bytes=9, quality=quality, changes=[HOSTILE], is_comparable=True)
@@ -39,7 +39,7 @@ def test_model_output_and_users_text_stay_text_in_both_reports(published, tmp_pa
     markdown.validateLink = lambda address: True
     for html in ((tmp_path / "report.html").read_text(), markdown.render((tmp_path / "report.md").read_text())):
         page = Page(html)
-        assert not page.tags & {"script", "b", "em", "a", "code"}
+        assert not page.tags & {"script", "b", "em", "a"}
         assert html.count("<h1") == 1 and sum(HOSTILE in text for text in page.texts) >= 4
         assert len(page.images) == 3 and all(image.startswith("data:image/svg+xml") for image in page.images)
 

@@ -1,6 +1,7 @@
 """The report: one page with no scripts and nothing to fetch, and the same in Markdown for Prefect's UI."""
 
 import re
+import textwrap
 from importlib import resources
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from pteline.runtime.program import grouped
 from pteline.store.bundle import MARKDOWN_REPORT_FILE, REPORT_FILE
 
 _MOST_NAMES = 12
+_FENCED_WIDTH = 64  # Prefect's UI does not wrap a block of text
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|#&~!@]|:(?=/)|(?<=www)\.", re.IGNORECASE)
 
 
 def write_reports(out: Path, title: str, verdict: Verdict, figures: Figures, facts: dict[str, str]) -> None:
@@ -32,6 +35,7 @@ def write_reports(out: Path, title: str, verdict: Verdict, figures: Figures, fac
             "megabytes": lambda count: f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB",
             "brief": lambda tensors: "; ".join(grouped(tensors)),
             "some": _some,
+            "fenced": _fenced,
         }
         (out / name).write_text(environment.get_template(f"{name}.jinja").render(content), encoding="utf-8")
 
@@ -41,8 +45,11 @@ def _some(names: list[str]) -> str:
 
 
 def _as_plain_text(value: object) -> str:
-    """Character references mean nothing to Markdown, so no value can open a tag, a link or a cell."""
-    if isinstance(value, Markup):
-        return value
-    text = re.sub(r"[^\w\s,.%±-]|_|(?<=www)\.", lambda match: f"&#{ord(match[0])};", str(value), flags=re.IGNORECASE)
-    return "<br>".join(text.splitlines())
+    """No value can open a tag, a link or a cell. Prefect's UI would show character references as they are written."""
+    return value if isinstance(value, Markup) else _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _fenced(text: str) -> Markup:
+    text = "\n".join(textwrap.fill(line, _FENCED_WIDTH) for line in text.splitlines())
+    fence = "`" * max(len(run) + 1 for run in ["``", *re.findall("`+", text)])
+    return Markup(f"{fence}\n{text}\n{fence}")
