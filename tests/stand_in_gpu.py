@@ -63,6 +63,12 @@ if __name__ == "__main__":
             statistics, request.checkpoint, request.calibration, request.config.calibration.tokens
         )
         quantizer.quantize(
-            out, request.checkpoint, target.encodings, request.methods(target), statistics, target.budget
+            out,
+            request.checkpoint,
+            target.encodings,
+            request.methods(target),
+            statistics,
+            target.choices,
+            target.budget,
         )
     print(OnStandIn.products)

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from project import CONFIG, Project
 from pteline.errors import InputError
+from pteline.evaluation.figures import gather_figures
 from pteline.evaluation.metrics import Scorer
 from pteline.model.decoder import Head, final_residuals
-from pteline.quant.allocation import FRONTIER_FILE, Frontier, allocate
+from pteline.quant.allocation import allocate
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings
 from pteline.quant.samples import text_source
 from pteline.quant.simulation import QuantizedParts
@@ -50,8 +51,10 @@ def test_the_bytes_go_where_they_remove_kl_and_the_estimate_is_near_the_truth(un
     assert any(name.startswith("layers.0.mlp") for name in eight)
     assert not any(name.startswith("layers.1.mlp") for name in eight)
     assert measured_kl(uneven, mixed) < 0.7 * measured_kl(uneven, plain)
+    request = uneven.request()
     for folder in (plain, mixed):
-        assert 0.5 < Frontier.read(folder / FRONTIER_FILE).chosen.kl / measured_kl(uneven, folder) < 2
+        estimate = gather_figures(request.checkpoint.spec, folder, request.targets[0].budget, None).frontier.chosen
+        assert 0.5 < estimate.kl / measured_kl(uneven, folder) < 2
 
 
 def test_the_file_fits_and_its_recipe_makes_the_same_weights(uneven):

@@ -88,7 +88,7 @@ def test_a_recipe_that_the_npu_cannot_run_is_refused(recipe, message, target, pr
 def test_weights_are_shared_wherever_the_soc_allows(target):
     newer, older = (target(f"soc={soc}", "quantization=16A4W") for soc in ("sm8550", "SM8475"))
     assert (newer.options.shares_weights, older.options.shares_weights) == (True, False)
-    assert older.weight_bytes == 2 * newer.weight_bytes
+    assert older.shards[0].weight_bytes == 2 * newer.shards[0].weight_bytes
 
 
 def test_llamas_shapes_pass_plan_with_the_shipped_config_and_auto_takes_as_few_shards_as_fit(project):

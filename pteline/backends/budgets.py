@@ -7,26 +7,29 @@ from typing import Any
 from pteline.backends.protocol import Backend, TargetOptions
 from pteline.errors import InputError
 from pteline.model.spec import EMBEDDING, ModelSpec, Part, all_parts
-from pteline.quant.allocation import Budget, spread_evenly
+from pteline.quant.allocation import Budget, Choices, spread_evenly
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule
 
 _GROUP_SIZES = (32, 64, None)  # None is a whole row
 
 
-def budget_of(
-    backend: Backend[Any], recipe: Recipe, spec: ModelSpec, encodings: Encodings, options: TargetOptions
-) -> Budget:
+def choices_of(backend: Backend[Any], recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> Choices:
     """Weights that the recipe leaves in float have no choices, and a shared table has the head's."""
     rounded = [part for part in all_parts(spec) if part.name in encodings.weights]
-    choices = {
-        part.name: list(dict.fromkeys([encodings.weights[part.name], *_offered(backend, part, recipe, options)]))
+    return {
+        part.name: list(dict.fromkeys([encodings.weights[part.name], *_offered(backend, part, recipe)]))
         for part in rounded
         if not (encodings.shared_table and part.name == EMBEDDING)
     }
+
+
+def budget_of(
+    backend: Backend[Any], recipe: Recipe, spec: ModelSpec, choices: Choices, options: TargetOptions
+) -> Budget:
     return Budget(
         recipe=recipe,
-        choices=choices,
+        choices={name: [grid for grid in grids if backend.can_run(grid, options)] for name, grids in choices.items()},
         copies=backend.weight_copies(options),
         overhead_bytes=backend.overhead_bytes(spec, options),
         max_bytes=max(1, round(options.max_size_mb * 1e6)) if options.max_size_mb else None,
@@ -42,10 +45,10 @@ def fitted(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Encodings:
     return encodings
 
 
-def _offered(backend: Backend[Any], part: Part, recipe: Recipe, options: TargetOptions) -> list[WeightEncoding]:
+def _offered(backend: Backend[Any], part: Part, recipe: Recipe) -> list[WeightEncoding]:
     sizes = [size for size in _GROUP_SIZES if part.shape[1] % (size or 1) == 0]
     grids = []
     for rule in [Rule(match=part.name, bits=8), *(Rule(match=part.name, bits=4, group_size=size) for size in sizes)]:
         with contextlib.suppress(InputError):
-            grids.append(backend.grid(part, rule, recipe, options))
+            grids.append(backend.grid(part, rule, recipe))
     return [grid for grid in grids if grid]

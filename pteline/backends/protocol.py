@@ -74,7 +74,7 @@ class Backend(Protocol[Options]):
     delegate_id: str
     options: type[Options]
     recipes: tuple[str, ...]
-    # Called with `out`, `checkpoint`, `encodings`, `methods`, `statistics` and `budget`. Writes the blocks.
+    # Called with `out`, `checkpoint`, `encodings`, `methods`, `statistics`, `choices` and `size_limit`.
     quantize_function: str
     # Where the host can only emulate the file, `eval` scores this: from `spec`, `quantized` and `windows` to logits.
     simulate_function: str | None
@@ -90,8 +90,10 @@ class Backend(Protocol[Options]):
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: Options) -> Encodings:
         """The grids that this backend's kernels use for a recipe. Raises InputError if there are none."""
 
-    def grid(self, part: Part, rule: Rule, recipe: Recipe, options: Options) -> WeightEncoding | None:
-        """The same for one weight under one rule."""
+    def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
+        """The same for one weight under one rule, on the most capable device."""
+
+    def can_run(self, grid: WeightEncoding, options: Options) -> bool: ...
 
     def weight_copies(self, options: Options) -> int: ...
 

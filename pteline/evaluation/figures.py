@@ -7,7 +7,7 @@ from pteline.errors import InputError
 from pteline.evaluation.gates import Rung
 from pteline.evaluation.measurements import Score
 from pteline.model.spec import ModelSpec
-from pteline.quant.allocation import FRONTIER_FILE, Frontier
+from pteline.quant.allocation import LOSSES_FILE, Budget, Frontier, StoredLosses, frontier_of
 from pteline.quant.encodings import (
     ENCODINGS_FILE,
     LAYER_ERRORS_FILE,
@@ -45,7 +45,7 @@ class Figures(Stored):
     earlier: EarlierRelease | None
 
 
-def gather_figures(spec: ModelSpec, quantized: Path, earlier: EarlierRelease | None) -> Figures:
+def gather_figures(spec: ModelSpec, quantized: Path, budget: Budget, earlier: EarlierRelease | None) -> Figures:
     encodings = Encodings.read(quantized / ENCODINGS_FILE)
     errors, blocks = LayerErrors.read(quantized / LAYER_ERRORS_FILE).errors, []
     for name, parts in encodings.blocks(spec).items():
@@ -56,7 +56,7 @@ def gather_figures(spec: ModelSpec, quantized: Path, earlier: EarlierRelease | N
             sizes[encodings.describe(part)] += encodings.stored_bytes(part)
         error = errors[name] ** 0.5 if name in errors else None
         blocks.append(BlockFigures(name=name, error=error, precision=precision, stored_bytes=+sizes))
-    frontier = Frontier.read(quantized / FRONTIER_FILE)
+    frontier = frontier_of(spec, encodings, budget, StoredLosses.read(quantized / LOSSES_FILE).losses)
     return Figures(precision=precision_table(spec, encodings), blocks=blocks, frontier=frontier, earlier=earlier)
 
 

@@ -61,7 +61,8 @@ def _target_steps(request: Request, target: Target, statistics: Step, reference:
             "checkpoint": request.checkpoint,
             "encodings": target.encodings,
             "methods": request.methods(target),
-            "budget": target.budget,
+            "choices": target.choices,
+            "size_limit": target.budget if target.budget.max_bytes else None,
         },
         needs={"statistics": statistics},
         uses_all_cores=True,
@@ -166,7 +167,7 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Ste
         settings={
             "gates": target.gates,
             "title": f"{request.config.name}: {target.name}",
-            "max_bytes": target.budget.max_bytes,
+            "budget": target.budget,
             "spec": request.checkpoint.spec,
             "facts": facts,
         },

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pteline.backends import BACKENDS
-from pteline.backends.budgets import budget_of, fitted
+from pteline.backends.budgets import budget_of, choices_of, fitted
 from pteline.backends.protocol import Backend, TargetOptions
 from pteline.backends.sharding import Shard, plan_shards
 from pteline.checkpoint.reader import Checkpoint, read_checkpoint
@@ -16,7 +16,7 @@ from pteline.config import Config
 from pteline.documents import refuse
 from pteline.errors import InputError, UnavailableError, suggestion
 from pteline.model.spec import ModelSpec
-from pteline.quant.allocation import Budget
+from pteline.quant.allocation import Budget, Choices
 from pteline.quant.encodings import Encodings
 from pteline.quant.methods import Effort, Methods, methods_for
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
@@ -32,6 +32,7 @@ class Target:
     backend: Backend[Any]
     options: TargetOptions  # with the context and the chunk filled in
     encodings: Encodings  # under max_size_mb, a stand-in of the right size until quantize has chosen
+    choices: Choices  # on any of the backend's devices, so that quantize serves them all
     budget: Budget
     gates: Gates
     shards: list[Shard]
@@ -87,7 +88,8 @@ def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) 
         encodings = backend.encodings(recipe, spec, options)
     except InputError as error:
         raise InputError(f"quantization: in the recipe {options.quantization}, {error}") from None
-    budget = budget_of(backend, recipe, spec, encodings, options)
+    choices = choices_of(backend, recipe, spec, encodings)
+    budget = budget_of(backend, recipe, spec, choices, options)
     if budget.max_bytes:
         encodings = fitted(spec, encodings, budget)
     gates = Gates(
@@ -103,6 +105,7 @@ def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) 
         backend=backend,
         options=options,
         encodings=encodings,
+        choices=choices,
         budget=budget,
         gates=gates,
         shards=plan_shards(spec, encodings, backend, options),

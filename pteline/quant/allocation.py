@@ -9,17 +9,30 @@ from pteline.quant.encodings import Encodings, WeightEncoding, weight_bytes
 from pteline.quant.recipe import Recipe
 from pteline.records import Record, Stored
 
-FRONTIER_FILE = "frontier.json"
+LOSSES_FILE = "losses.json"
 
+Choices = dict[str, list[WeightEncoding]]
 # For each part, the KL that it adds in each of its choices.
 Losses = Mapping[str, Mapping[WeightEncoding, float]]
+
+
+class StoredLosses(Stored):
+    parts: dict[str, list[tuple[WeightEncoding, float]]]
+
+    @classmethod
+    def of(cls, losses: Losses) -> "StoredLosses":
+        return cls(parts={name: list(loss.items()) for name, loss in losses.items()})
+
+    @property
+    def losses(self) -> Losses:
+        return {name: dict(pairs) for name, pairs in self.parts.items()}
 
 
 class Budget(Record):
     """What a target's weights may be stored as, and how their bytes become the file's."""
 
     recipe: Recipe
-    choices: dict[str, list[WeightEncoding]]
+    choices: Choices
     copies: int
     overhead_bytes: int
     max_bytes: int | None  # None keeps the recipe as it is
@@ -33,7 +46,7 @@ class Point(Record):
     kl: float
 
 
-class Frontier(Stored):
+class Frontier(Record):
     """The least KL that rounded weights are estimated to cost at each size, and the estimate for the chosen ones."""
 
     points: list[Point] = []
@@ -70,6 +83,10 @@ def allocate(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Loss
     return chosen, Frontier(points=points, chosen=point_of(chosen))
 
 
+def frontier_of(spec: ModelSpec, chosen: Encodings, budget: Budget, losses: Losses) -> Frontier:
+    return allocate(spec, chosen, budget.model_copy(update={"max_bytes": None}), losses)[1] if losses else Frontier()
+
+
 def spread_evenly(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Encodings:
     """A stand-in for planning, before anything is measured. It is the smallest file if none fits."""
     parts = {part.name: part for part in encodings.parts(spec)}
@@ -87,7 +104,7 @@ def _ladders(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Loss
         sizes = {grid: budget.copies * weight_bytes(parts[name], grid) for grid in grids}
         if name == HEAD:  # other parts follow it
             sizes = {grid: budget.file_bytes(spec, encodings.with_weights({HEAD: grid})) for grid in grids}
-        ladders[name] = _ladder(name, losses[name], sizes)
+        ladders[name] = _ladder(name, {grid: losses[name][grid] for grid in grids}, sizes)
     return ladders
 
 

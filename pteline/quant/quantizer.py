@@ -11,7 +11,7 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.model.decoder import Parts, Weights
 from pteline.model.spec import HEAD, HEAD_MIX, Part
 from pteline.process.progress import report_progress
-from pteline.quant.allocation import FRONTIER_FILE, Budget, Frontier, allocate
+from pteline.quant.allocation import LOSSES_FILE, Budget, Choices, StoredLosses, allocate
 from pteline.quant.devices import WeightsOn, best_device
 from pteline.quant.encodings import ENCODINGS_FILE, LAYER_ERRORS_FILE, Encodings, LayerErrors
 from pteline.quant.losses import estimate_losses
@@ -33,15 +33,18 @@ def quantize(
     encodings: Encodings,
     methods: Methods,
     statistics: Path,
-    budget: Budget | None = None,
+    choices: Choices | None = None,
+    size_limit: Budget | None = None,
 ) -> None:
-    spec, errors, frontier = checkpoint.spec, {}, Frontier()
+    """The loss of each of `choices` is estimated, for `size_limit` to choose by and for the report."""
+    spec, errors = checkpoint.spec, {}
     with best_device() as device:
         sensitivity = {name: tensor.to(device) for name, tensor in load_file(statistics / SENSITIVITY_FILE).items()}
         weights = _transformed(checkpoint, encodings, methods, statistics, sensitivity[FREQUENCIES], device)
         parts = Parts(spec, weights)
-        if budget and budget.choices:
-            encodings, frontier = allocate(spec, encodings, budget, estimate_losses(parts, budget.choices, sensitivity))
+        losses = estimate_losses(parts, choices, sensitivity) if choices else {}
+        if size_limit:
+            encodings, _ = allocate(spec, encodings, size_limit, losses)
         blocks = encodings.blocks(spec)
         results: Iterable[Block] = (Block(name, {}, 0.0) for name in blocks)
         if encodings.weights:
@@ -54,9 +57,9 @@ def quantize(
             report_progress(len(errors), len(blocks))
     encodings.write(out / ENCODINGS_FILE)
     LayerErrors(errors=errors).write(out / LAYER_ERRORS_FILE)
-    frontier.write(out / FRONTIER_FILE)
-    if budget and budget.max_bytes:
-        (out / RECIPE_FILE).write_text(recipe_text(budget.recipe, spec, encodings), encoding="utf-8")
+    StoredLosses.of(losses).write(out / LOSSES_FILE)
+    if size_limit:
+        (out / RECIPE_FILE).write_text(recipe_text(size_limit.recipe, spec, encodings), encoding="utf-8")
     checkpoint.check_unchanged()
 
 

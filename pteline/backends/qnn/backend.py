@@ -40,9 +40,7 @@ class Qnn:
         if recipe.kv_bits and (is_float or (recipe.kv_bits == 16 and arithmetic == "uint8")):
             raise InputError(f"kv_bits: {recipe.kv_bits} does not go with {recipe.activations} activations. Remove it.")
         self._check_chip(recipe, options.chip)
-        chosen = {
-            part.name: self.grid(part, rule, recipe, options) for part, rule in assign_rules(recipe, spec).items()
-        }
+        chosen = {part.name: self.grid(part, rule, recipe) for part, rule in assign_rules(recipe, spec).items()}
         return Encodings(
             weights={name: grid for name, grid in chosen.items() if grid},
             rotated=True,
@@ -50,7 +48,7 @@ class Qnn:
             cache="float32" if is_float else "uint8" if recipe.kv_bits == 8 else arithmetic,
         )
 
-    def grid(self, part: Part, rule: Rule, recipe: Recipe, options: QnnOptions) -> WeightEncoding | None:
+    def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
         if (rule.bits == "float") != (recipe.activations == "float16"):
             raise InputError(
                 f"{part.name} has `bits: {rule.bits}`, but an NPU graph is all integer or all float16. "
@@ -67,8 +65,10 @@ class Qnn:
                 f"the NPU has groups only at 4 bits, with static16 activations and a group_size that is a multiple of "
                 f"{_BLOCK_MULTIPLE}. Change the rule for {part.name}."
             )
-        self._check_chip(recipe.model_copy(update={"weights": [rule]}), options.chip)
         return WeightEncoding(bits=4, group_size=rule.group_size, scale_dtype="multiple")
+
+    def can_run(self, grid: WeightEncoding, options: QnnOptions) -> bool:
+        return not grid.group_size or "block_quantization" in options.chip.features
 
     def _check_chip(self, recipe: Recipe, chip: Soc) -> None:
         if lacking := sorted(_features_of(recipe) - chip.features):

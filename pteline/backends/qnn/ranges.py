@@ -12,7 +12,7 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.errors import InputError
 from pteline.model.spec import ModelSpec, layer_name
 from pteline.process.progress import report_progress
-from pteline.quant.allocation import Budget
+from pteline.quant.allocation import Budget, Choices
 from pteline.quant.clipping import best_limit, magnitude_counts
 from pteline.quant.encodings import BYTES, ENCODINGS_FILE, Encodings, StaticEncoding
 from pteline.quant.methods import TOKENS, Methods
@@ -69,9 +69,10 @@ def quantize_with_ranges(
     encodings: Encodings,
     methods: Methods,
     statistics: Path,
-    budget: Budget | None = None,
+    choices: Choices | None = None,
+    size_limit: Budget | None = None,
 ) -> None:
-    quantize(out, checkpoint, encodings, methods, statistics, budget)
+    quantize(out, checkpoint, encodings, methods, statistics, choices, size_limit)
     encodings = Encodings.read(out / ENCODINGS_FILE)
     if encodings.arithmetic == "float16":
         return

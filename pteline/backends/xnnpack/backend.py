@@ -36,7 +36,7 @@ class Xnnpack:
         if recipe.activations not in ("float", "dynamic8") or recipe.kv_bits:
             raise InputError("XNNPACK has only `activations: float` or `dynamic8`, and no kv_bits. Use one of those.")
         rules = assign_rules(recipe, spec)
-        chosen = {part.name: self.grid(part, rule, recipe, options) for part, rule in rules.items()}
+        chosen = {part.name: self.grid(part, rule, recipe) for part, rule in rules.items()}
         grids = {name: grid for name, grid in chosen.items() if grid}
         tables = {(rule.bits, rule.group_size) for part, rule in rules.items() if part.name in (EMBEDDING, HEAD)}
         # Rotation makes two float tables differ.
@@ -45,7 +45,7 @@ class Xnnpack:
             grids |= dict.fromkeys([HEAD_MIX, EMBEDDING_MIX] if is_shared else [HEAD_MIX], _MIX)
         return Encodings(rotated=bool(grids), shared_table=is_shared).with_weights(grids)
 
-    def grid(self, part: Part, rule: Rule, recipe: Recipe, options: TargetOptions) -> WeightEncoding | None:
+    def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
         if rule.bits == "float":
             return None
         if rule.bits == 4 and part.shape[1] % 2:
@@ -59,6 +59,9 @@ class Xnnpack:
             return WeightEncoding(bits=rule.bits)
         scale_dtype: Literal["bfloat16", "float16"] = "bfloat16" if part.kind == "linear" else "float16"
         return WeightEncoding(bits=rule.bits, group_size=group_size, scale_dtype=scale_dtype)
+
+    def can_run(self, grid: WeightEncoding, options: TargetOptions) -> bool:
+        return True
 
     def weight_copies(self, options: TargetOptions) -> int:
         return 1

@@ -7,6 +7,7 @@ from pteline.evaluation.gates import VERDICT_FILE, judge
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Measurements
 from pteline.evaluation.report import write_reports
 from pteline.model.spec import ModelSpec
+from pteline.quant.allocation import Budget
 from pteline.quant.recipe import Gates
 from pteline.quant.windows import WINDOWS_FILE, Windows, overlap
 from pteline.store.bundle import RECIPE_FILE, Inputs
@@ -16,7 +17,7 @@ from pteline.store.releases import ReleaseStore
 def apply_gates(
     out: Path,
     gates: Gates,
-    max_bytes: int | None,
+    budget: Budget,
     title: str,
     spec: ModelSpec,
     facts: dict[str, str],
@@ -29,9 +30,10 @@ def apply_gates(
     options: dict[str, object],
 ) -> None:
     validation, calibration = (Windows.read(folder / WINDOWS_FILE).windows for folder in (reference, statistics))
-    verdict = judge(Measurements.read(measured / MEASUREMENTS_FILE), gates, overlap(validation, calibration), max_bytes)
+    measurements = Measurements.read(measured / MEASUREMENTS_FILE)
+    verdict = judge(measurements, gates, overlap(validation, calibration), budget.max_bytes)
     verdict.write(out / VERDICT_FILE)
-    figures = gather_figures(spec, quantized, latest_release(ReleaseStore(releases), inputs, options))
+    figures = gather_figures(spec, quantized, budget, latest_release(ReleaseStore(releases), inputs, options))
     figures.write(out / FIGURES_FILE)
     write_reports(out, title, verdict, figures, facts)
     if (quantized / RECIPE_FILE).exists():
