@@ -1,5 +1,7 @@
 PYTHON ?= python3
 CONFIG := configs/smollm2-135m.yaml
+# Every step is a new process, which would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: setup demo test test-real lint

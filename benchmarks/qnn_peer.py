@@ -8,7 +8,7 @@ from unittest.mock import MagicMock
 
 from meta_checkpoint import write_meta_checkpoint
 from pteline.backends.qnn.sdk import load_sdk
-from pteline.quant.samples import text_source
+from pteline.data.samples import text_source
 
 # Imported by the script, and not used by a compile from a converted checkpoint and a file of samples.
 _UNUSED = ("datasets", "lm_eval", "soundfile", "torchtune", "torchvision")
@@ -17,7 +17,7 @@ _UNUSED = ("datasets", "lm_eval", "soundfile", "torchtune", "torchvision")
 def compile_command(checkpoint: Path, folder: Path) -> list[str]:
     """It calibrates on one conversation, the least that it takes, so that its time is as short as can be."""
     write_meta_checkpoint(checkpoint, folder)
-    chat = next(sample for sample in text_source([], "calibration").samples() if isinstance(sample, list))
+    chat = next(sample for sample in text_source([], "calibration").samples if isinstance(sample, list))
     (folder / "samples.json").write_text(json.dumps([{"messages": chat}]))
     options = {
         "decoder_model": "smollm2_135m",

@@ -18,7 +18,8 @@ from pydantic import (
 
 from pteline.backends import BACKENDS
 from pteline.backends.protocol import TargetOptions
-from pteline.checkpoint.source import absolute_source
+from pteline.checkpoint.source import ModelSource, expanded
+from pteline.data.locations import absolute_location
 from pteline.documents import describe_problems, parse_yaml, read_mapping, refuse
 from pteline.errors import InputError, suggestion
 from pteline.quant.recipe import FormatVersion, read_recipe
@@ -35,35 +36,17 @@ def _checked_name(name: str) -> str:
 
 
 def _from_config_folder(path: Path, info: ValidationInfo) -> Path:
-    return (info.context or Path.cwd()) / path.expanduser()
+    return (info.context or Path.cwd()) / expanded(str(path))
 
 
-def _existing_file(path: Path) -> Path:
-    if not path.is_file():
-        raise ValueError(f"{path} is a folder; list its files." if path.is_dir() else f"{path} does not exist.")
-    return path
+def _located(given: str, info: ValidationInfo) -> str:
+    return absolute_location(given, info.context or Path.cwd())
 
 
 _DataFiles = Annotated[
-    list[Annotated[Path, AfterValidator(_from_config_folder), AfterValidator(_existing_file)]],
+    list[Annotated[str, AfterValidator(_located)]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
-
-
-class ModelConfig(Settings):
-    source: str = Field(min_length=1)
-    revision: str | None = None
-    adapter: None = None
-
-    @field_validator("source")
-    @classmethod
-    def _absolute(cls, source: str, info: ValidationInfo) -> str:
-        return absolute_source(source, info.context or Path.cwd())
-
-    @field_validator("adapter", mode="before")
-    @classmethod
-    def _no_adapter(cls, _: object) -> None:
-        raise ValueError("adapters are not supported. Merge it with PEFT's merge_and_unload(), and export the result.")
 
 
 class CalibrationConfig(Settings):
@@ -92,7 +75,7 @@ class PublishConfig(Settings):
 class Config(Settings):
     format_version: FormatVersion = 1
     name: Annotated[str, AfterValidator(_checked_name)]
-    model: ModelConfig
+    model: ModelSource
     calibration: CalibrationConfig = CalibrationConfig()
     validation: ValidationConfig = ValidationConfig()
     targets: dict[str, SerializeAsAny[TargetOptions]]
@@ -103,7 +86,10 @@ class Config(Settings):
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Read and check a config, with `KEY=VALUE` overrides. Paths come out absolute. All mistakes are raised at once."""
     path = path.expanduser().absolute()
-    content = read_mapping(path)
+    return config_from(read_mapping(path), path.parent, path, overrides)
+
+
+def config_from(content: dict[str, Any], base: Path, origin: object, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         content = _with_override(content, override)
     content = {
@@ -112,13 +98,13 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     }
     problems: list[str] = []
     if isinstance(content.get("targets"), dict):
-        content["targets"] = _read_targets(content["targets"], path.parent, problems)
+        content["targets"] = _read_targets(content["targets"], base, problems)
     try:
-        config = Config.model_validate(content, context=path.parent)
+        config = Config.model_validate(content, context=base)
     except ValidationError as error:
-        raise refuse(path, describe_problems(error, Config) + problems) from None
+        raise refuse(origin, describe_problems(error, Config) + problems) from None
     if problems:
-        raise refuse(path, problems)
+        raise refuse(origin, problems)
     return config
 
 
@@ -178,7 +164,7 @@ def _find_recipe(given: object, built_in: Sequence[str], base: Path) -> str:
     text = "" if given is None else str(given).strip()
     if text.lower() in built_in:
         return text.lower()
-    path = base / Path(text).expanduser()
+    path = base / expanded(text)
     if not path.is_file():
         raise InputError(f"'{text}' is neither a built-in recipe nor a file. {suggestion(text, built_in)}")
     read_recipe(path)

@@ -24,7 +24,7 @@ def folder_digests(folder: Path) -> dict[str, str]:
 
 
 def damaged_files(folder: Path, digests: dict[str, str]) -> list[str]:
-    return [name for name, digest in digests.items() if not _has_digest(folder / name, digest)]
+    return [name for name, digest in digests.items() if not has_digest(folder / name, digest)]
 
 
 def folder_bytes(folder: Path) -> int:
@@ -62,7 +62,7 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def _has_digest(path: Path, digest: str) -> bool:
+def has_digest(path: Path, digest: str) -> bool:
     try:
         return file_digest(path) == digest
     except OSError:

@@ -24,6 +24,14 @@ from pteline.runtime.kernels import load_kernels
 from pteline.store.workspace import Workspace
 
 STAGES = ["calibrate", "quantize", "shard", "lower", "validate", "publish"]
+# A native module crashes if it is imported after Qualcomm's libraries. Only tests have both in one process.
+NATIVE_MODULES = [
+    "executorch.extension.llm.runner",
+    "matplotlib.figure",
+    "pyarrow.parquet",
+    "sentencepiece",
+    "tiktoken",
+]
 CONFIG = """\
 name: tiny
 model:
@@ -115,7 +123,8 @@ class Project:
     def build_here(self, last, *overrides):
         """Run the steps up to the one labelled `last` in this process, which saves each child's imports."""
         load_kernels()
-        import_module("executorch.extension.llm.runner")  # for later tests; it must precede Qualcomm's libraries
+        for name in NATIVE_MODULES:
+            import_module(name)
         store, artifacts = Workspace(self.workspace).artifacts, {}
         for step in steps_of(self.request(*overrides)):
             key = step.key(artifacts)

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from project import CONFIG, Project
+from pteline.data.samples import text_source
 from pteline.errors import InputError
 from pteline.evaluation.figures import gather_figures
 from pteline.evaluation.metrics import Scorer
 from pteline.model.decoder import Head, final_residuals
 from pteline.quant.allocation import allocate
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings
-from pteline.quant.samples import text_source
 from pteline.quant.simulation import QuantizedParts
 from tiny import edit_tensors, save_tiny, transformers_logits
 
@@ -39,7 +39,7 @@ def uneven(tmp_path_factory):
 
 def measured_kl(project, quantized):
     checkpoint, scorer = project.request().checkpoint, Scorer()
-    text = " ".join(sample for sample in text_source([], "validation").samples() if isinstance(sample, str))
+    text = " ".join(sample for sample in text_source([], "validation").samples if isinstance(sample, str))
     tokens, parts = checkpoint.tokenizer().encode(text)[:512], QuantizedParts(checkpoint.spec, quantized)
     scorer.add(transformers_logits(checkpoint.folder, tokens), Head(parts)(final_residuals(parts, [tokens])[0]), tokens)
     return scorer.score().kl

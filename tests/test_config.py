@@ -4,9 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from project import CONFIG
+from project import CONFIG, NPU_CONFIG
 from pteline.config import load_config
 from pteline.errors import InputError
+
+LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)
+)
 
 
 def write(tmp_path, text):
@@ -43,7 +47,7 @@ def test_every_mistake_is_reported_at_once_with_the_nearest_key(tmp_path):
         ("validation.max_kl=.nan", "max_kl: should be a finite number"),
         ("calibration.data=[absent.txt]", "absent.txt does not exist"),
         ("model=a/b", "model: expected indented lines"),
-        ("model.adapter=./lora", "adapters are not supported"),
+        ("calibration.data=s3://bucket/a.txt", "is not a path"),
         ("publish.remote=s3://bucket/models", "only a folder"),
         ("format_version=2", "format_version: should be 1"),
         ("max_seq_len", "write KEY=VALUE"),
@@ -61,6 +65,10 @@ def test_a_bad_value_is_named(override, message, tmp_path):
         ("name: a\nname: b\n", 'line 2.*duplicate key "name"'),
         ("model:\n\tsource: a\n", "line 2.*tab"),
         ("name: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
+        pytest.param("# " * 70_000, "larger than 128,000 bytes", id="large"),
+        pytest.param("name: " + "[" * 50_000, "line 1: YAML may nest 16 deep", id="deep"),
+        pytest.param(LAUGHS, "line 5: .* 20,000 values, aliases included", id="aliases"),
+        ("name: &self [*self]\n", "20,000 values"),
         (b"name: caf\xe9\n", "line 1.*UTF-8"),
     ],
 )
@@ -82,11 +90,16 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved, tmp_path):
     assert load_config(write(tmp_path, saved)) == load_config(write(tmp_path, CONFIG))
 
 
+def test_a_qualcomm_target_as_people_type_it_reads_like_a_clean_one(tmp_path):
+    typed = NPU_CONFIG.replace("SM8650", "sm8650").replace("16a8w", "16A8W").replace("96", '"96"').replace("qnn", "QNN")
+    assert load_config(write(tmp_path, typed)) == load_config(write(tmp_path, NPU_CONFIG))
+
+
 def test_paths_start_at_the_configs_folder(tmp_path):
     (tmp_path / "my notes.txt").write_text("text")
     config = load_config(write(tmp_path, CONFIG), ["calibration.data=my notes.txt", "publish.remote=~/out"])
     assert config.model.source == str(tmp_path / "checkpoint")
-    assert config.calibration.data == [tmp_path / "my notes.txt"]
+    assert config.calibration.data == [str(tmp_path / "my notes.txt")]
     assert config.publish.remote == Path.home() / "out"
 
 

@@ -6,15 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pteline.backends.qnn.graph import Cache, place, run_layers
-from pteline.backends.qnn.simulation import Simulator, no_rounding
 from pteline.checkpoint.reader import read_checkpoint
 from pteline.errors import InputError
 from pteline.model.decoder import Head, Parts, final_residuals
 from pteline.quant.rotation import RotatedWeights, mixing_matrix
 from pteline.runtime.hybrid import HybridSession, StaticModel, attention_mask
 from pteline.runtime.kv_updaters import UPDATERS, ShiftPointer
-from tiny import random_tokens, save_tiny, transformers_logits
+from tiny import float_npu_model, random_tokens, save_tiny, transformers_logits
 
 N = 8
 
@@ -23,21 +21,6 @@ N = 8
 def biased(tmp_path_factory):
     folder = tmp_path_factory.mktemp("biased")
     return read_checkpoint(save_tiny(folder, attention_bias=True, mlp_bias=True, head_dim=24, tie_word_embeddings=True))
-
-
-def float_model(checkpoint, length, context):
-    """The NPU's graphs, in float."""
-    spec = checkpoint.spec
-    ops = Simulator(Parts(spec, RotatedWeights(spec, checkpoint.weights())), no_rounding, {"layers.0.mlp": [3, 40]})
-    layers = spec.num_hidden_layers
-
-    def method(inputs):
-        tokens, mask, positions, *caches = inputs if len(inputs) > 2 else (*inputs, None)
-        past = list(map(Cache, caches[:layers], caches[layers:]))
-        logits, new = run_layers(ops, spec, range(layers), tokens, place(ops, spec, context, mask, positions), past)
-        return [logits[0], *(cache.keys for cache in new), *(cache.values for cache in new)]
-
-    return StaticModel(method, method, length, context, layers, spec.num_key_value_heads, spec.head_dim)
 
 
 def test_rotation_leaves_the_function_as_it_is_and_spreads_a_loud_channel(biased):
@@ -50,7 +33,7 @@ def test_rotation_leaves_the_function_as_it_is_and_spreads_a_loud_channel(biased
 @pytest.mark.parametrize("updater", UPDATERS.values())
 @pytest.mark.parametrize("context", [N, 4 * N, 6 * N])
 def test_hybrid_and_kv_both_give_the_logits_of_transformers(context, updater, biased):
-    tokens, model = random_tokens(context), float_model(biased, N, context)
+    tokens, model = random_tokens(context), float_npu_model(biased, N, context)
     expected = transformers_logits(biased.folder, tokens)
     hybrid, kv = HybridSession(model, updater), HybridSession(model, updater, use_prefill=False)
     for length in [length for length in (1, N - 1, N, N + 1, 3 * N + 2, context) if length <= context]:

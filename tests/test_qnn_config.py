@@ -11,9 +11,9 @@ from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 from project import NPU_CONFIG, needs_npu
 from pteline.backends.qnn.sdk import find_sdk
 from pteline.backends.qnn.socs import known_socs
-from pteline.checkpoint.hugging_face import read_spec, their_name
+from pteline.checkpoint.model_config import spec_of
+from pteline.checkpoint.names import THEIR_HEAD, their_shapes
 from pteline.errors import InputError, UnavailableError
-from pteline.model.spec import HEAD, all_parts
 from tiny import edit_json
 
 LLAMA_1B = {
@@ -95,9 +95,11 @@ def test_llamas_shapes_pass_plan_with_the_shipped_config_and_auto_takes_as_few_s
     folder = project.folder / "checkpoint"
     edit_json(folder / "config.json", **LLAMA_1B)
     header, end = {}, 0
-    for part in (part for part in all_parts(read_spec(folder / "config.json")) if part.name != HEAD):
-        start, end = end, end + 2 * prod(part.shape)
-        header[f"{their_name(part.name)}.weight"] = {"dtype": "BF16", "shape": part.shape, "data_offsets": [start, end]}
+    shapes = their_shapes(spec_of(json.loads((folder / "config.json").read_text()), folder))
+    del shapes[THEIR_HEAD]
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     with (folder / "model.safetensors").open("wb") as file:  # sparse, so it takes no disk
         encoded = json.dumps(header).encode()
         file.write(struct.pack("<Q", len(encoded)) + encoded)

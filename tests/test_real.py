@@ -11,7 +11,7 @@ import pytest
 from project import Project, needs_npu
 from pteline.checkpoint.reader import read_checkpoint
 from pteline.checkpoint.source import fetch
-from pteline.quant.samples import text_source
+from pteline.data.samples import text_source
 from pteline.runtime.session import open_session
 from tiny import transformers_logits
 
@@ -47,7 +47,7 @@ def test_the_stock_runner_answers_sensibly(quantization, export):
 
 def test_the_float_file_matches_transformers_to_the_end_of_the_context(export):
     folder, session = fetch(MODEL), open_session(export("none") / "model.pte")
-    text = " ".join(sample for sample in text_source([], "calibration").samples() if isinstance(sample, str))
+    text = " ".join(sample for sample in text_source([], "calibration").samples if isinstance(sample, str))
     tokens = read_checkpoint(folder).tokenizer().encode(text)[:1024]
     expected = transformers_logits(folder, tokens)
     for stop in [1, 2, 300, 301, 1000, *range(1001, 1025)]:

@@ -1,44 +1,12 @@
-import json
-
 import pytest
 
 from pteline.checkpoint.reader import read_checkpoint
+from pteline.data.samples import text_source
 from pteline.errors import InputError
-from pteline.quant.samples import text_source
 from pteline.quant.windows import token_windows
 from tiny import save_tiny
 
 CHAT = [{"role": "user", "content": "Wie geht's?"}, {"role": "assistant", "content": "Très bien.\u2028Merci."}]
-ROWS = json.dumps({"text": "Plain words."}) + "\n" + json.dumps({"messages": CHAT}, ensure_ascii=False) + "\n"
-
-
-def source(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return text_source([tmp_path / name], "calibration")
-
-
-@pytest.mark.parametrize(
-    "saved", [ROWS, ROWS.replace("\n", "\r\n\r\n").encode("utf-8-sig"), ROWS.encode("utf-16"), ROWS + '{"text": " "}']
-)
-def test_rows_read_the_same_however_they_were_saved(saved, tmp_path):
-    read = source(tmp_path, "a.jsonl", saved)
-    assert read.samples() == ["Plain words.", CHAT]
-    assert read.digest == source(tmp_path, "b.jsonl", ROWS).digest
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", " \n", "holds no text"),
-        ("a.txt", b"PK\0\0", "binary data"),
-        ("a.csv", "text\nhello\n", "not read"),
-        ("a.jsonl", ROWS + "{broken", "line 3: not valid JSON"),
-        ("a.jsonl", '{"prompt": "hi"}', "line 1: no usable text"),
-    ],
-)
-def test_unusable_data_is_refused_with_its_line(name, content, message, tmp_path):
-    with pytest.raises(InputError, match=message):
-        source(tmp_path, name, content)
 
 
 def test_chat_goes_through_the_models_template(checkpoint):
@@ -62,7 +30,7 @@ def test_too_little_text_is_refused_before_any_work(project):
 
 def test_the_built_in_texts_share_no_phrase():
     def phrases(purpose):
-        samples = text_source([], purpose).samples()
+        samples = text_source([], purpose).samples
         texts = [s if isinstance(s, str) else " ".join(message["content"] for message in s) for s in samples]
         return {tuple(words[i : i + 6]) for words in map(str.split, texts) for i in range(len(words) - 5)}
 

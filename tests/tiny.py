@@ -1,5 +1,6 @@
 """Tiny random checkpoints, made and saved by transformers."""
 
+import copy
 import json
 from functools import cache
 from pathlib import Path
@@ -7,7 +8,12 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from pteline.quant.samples import text_source
+from pteline.backends.qnn.graph import Cache, place, run_layers
+from pteline.backends.qnn.simulation import Simulator, no_rounding
+from pteline.data.samples import text_source
+from pteline.model.decoder import Parts
+from pteline.quant.rotation import RotatedWeights
+from pteline.runtime.hybrid import StaticModel
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -23,6 +29,7 @@ SHAPE = {
     "max_position_embeddings": 512,
     "bos_token_id": 0,
     "eos_token_id": 1,
+    "pad_token_id": None,
 }
 
 
@@ -37,20 +44,26 @@ def _tokenizer_json():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([s for s in text_source([], "calibration").samples() if isinstance(s, str)], trainer)
+    tokenizer.train_from_iterator([s for s in text_source([], "calibration").samples if isinstance(s, str)], trainer)
     return tokenizer.to_str()
 
 
-def save_tiny(folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=False, **config) -> Path:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**SHAPE | config))
-    # The default init, with unit norms and zero biases, hides most mistakes.
+def randomize(model, norm_mean=1.0):
+    """The default init, with unit norms and zero biases, hides most mistakes."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0, 0.3) if "norm" in name else parameter.normal_(0.0, 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+            parameter.normal_(norm_mean, 0.3) if "norm" in name else parameter.normal_(0.0, 0.15)
+    return model
+
+
+def save_tiny(folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=False, model_type="llama", **config):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config)))
+    randomize(model, 0.0 if "gemma" in model_type else 1.0).to(dtype).save_pretrained(
+        folder, max_shard_size=max_shard_size
+    )
     tokenizer = Tokenizer.from_str(_tokenizer_json())
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
@@ -60,12 +73,31 @@ def save_tiny(folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=
     return folder
 
 
-def transformers_logits(folder, tokens):
+def load_model(folder):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def transformers_logits(folder, tokens):
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0]
+        return load_model(folder)(torch.tensor([tokens])).logits[0]
+
+
+def float_npu_model(checkpoint, length, context):
+    """The NPU's graphs, in float."""
+    spec = checkpoint.spec
+    ops = Simulator(Parts(spec, RotatedWeights(spec, checkpoint.weights())), no_rounding, {"layers.0.mlp": [3, 40]})
+    layers = spec.num_hidden_layers
+
+    def method(inputs):
+        tokens, mask, positions, *caches = inputs if len(inputs) > 2 else (*inputs, None)
+        past = list(map(Cache, caches[:layers], caches[layers:]))
+        placements = place(ops, spec, range(layers), tokens.shape[1], context, mask, positions)
+        logits, new = run_layers(ops, spec, range(layers), tokens, placements, past)
+        return [logits[0], *(cache.keys for cache in new), *(cache.values for cache in new)]
+
+    return StaticModel(method, method, length, context, layers, spec.num_key_value_heads, spec.head_dim)
 
 
 def snr_db(expected, actual):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -12,6 +12,9 @@ from pteline.quant.methods import Effort
 from pteline.quant.recipe import Recipe, Rule
 from pteline.records import AnyCase, Settings
 from pteline.store.bundle import Runner
+
+if TYPE_CHECKING:
+    from pteline.checkpoint.reader import Checkpoint
 
 DEFAULT_CONTEXT = 1024
 DEFAULT_CHUNK = 128
@@ -87,6 +90,9 @@ class Backend(Protocol[Options]):
     def load_tools(self) -> None:
         """Called in a child process before it runs this backend's file."""
 
+    def check_options(self, spec: ModelSpec, options: Options) -> None:
+        """Raises InputError, led by the key at fault, if they do not suit this model."""
+
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: Options) -> Encodings:
         """The grids that this backend's kernels use for a recipe. Raises InputError if there are none."""
 
@@ -121,5 +127,5 @@ class Backend(Protocol[Options]):
     def measure_job(self, options: Options) -> Job:
         """Called with `out`, `checkpoint`, `reference`, `quantized`, `model` and any `twin`. Writes `Measurements`."""
 
-    def runner(self, options: Options, chat_template: str | None) -> Runner:
+    def runner(self, options: Options, checkpoint: "Checkpoint") -> Runner:
         """The stock runner that loads the result."""

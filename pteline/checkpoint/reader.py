@@ -1,77 +1,157 @@
-"""A checked checkpoint, named by its content. No weight is loaded."""
+"""A checked checkpoint, named by its content. No weight is kept in memory."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pteline.checkpoint.hugging_face import read_spec
-from pteline.checkpoint.tensor_index import TensorLocation, are_equal, index_tensors
-from pteline.checkpoint.tokenizer import (
-    TOKENIZER_FILE,
-    Tokenizer,
-    TokenSettings,
-    read_chat_template,
-    read_token_settings,
-)
+from pteline.checkpoint.adapter import ADAPTER_CONFIG, Update, read_adapter
+from pteline.checkpoint.chat import read_chat_template
+from pteline.checkpoint.layout import Layout, locate
+from pteline.checkpoint.meta import read_meta
+from pteline.checkpoint.model_config import spec_of
+from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD
+from pteline.checkpoint.source import ModelSource
+from pteline.checkpoint.stored import LowRank, Piece, StoredTensor
+from pteline.checkpoint.tensor_files import Entry
+from pteline.checkpoint.tensor_index import Found, checked, find_tensors
+from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings, make_portable, read_token_settings
+from pteline.checkpoint.tokenizer_files import SIDE_FILES, kind_of, source_json
+from pteline.documents import read_json
 from pteline.errors import InputError
-from pteline.files import damaged_files, file_digest, value_digest
-from pteline.model.spec import EMBEDDING, HEAD, ModelSpec
+from pteline.files import file_digest, has_digest, value_digest
+from pteline.model.spec import ModelSpec
 from pteline.records import Record
 
 if TYPE_CHECKING:
-    from pteline.checkpoint.weights import LazyWeights
+    from pteline.model.decoder import Weights
 
 
 class Checkpoint(Record):
     folder: Path
+    paths: dict[str, Path]  # of `files`
+    files: dict[str, str]  # digests
+    config: dict[str, Any]  # as transformers takes it
     spec: ModelSpec
-    tensors: dict[str, TensorLocation]
+    tensors: dict[str, StoredTensor]  # by transformers' names
+    tokenizer_file: str
     tokens: TokenSettings
     chat_template: str | None
-    files: dict[str, str]
+    adds_bos: bool  # to plain text
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        return value_digest(self.model_dump(mode="json", exclude={"folder"}))
+        return value_digest(self.model_dump(mode="json", exclude={"folder", "paths"}))
 
     @property
     def hub_commit(self) -> str | None:
         """The hub's cache names a snapshot's folder after its commit."""
         return self.folder.name if self.folder.parent.name == "snapshots" else None
 
-    def weights(self) -> "LazyWeights":
+    def their_weights(self) -> "Weights":
+        """As transformers would hold them, with any adapter merged."""
         from pteline.checkpoint.weights import LazyWeights
 
-        return LazyWeights(self.folder, self.tensors)
+        return LazyWeights(self.paths, self.tensors)
+
+    def weights(self) -> "Weights":
+        from pteline.checkpoint.folding import FoldedWeights
+
+        return FoldedWeights(self.spec, self.their_weights())
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder, self.tokens, self.chat_template)
+        return make_portable(source_json(self.paths[self.tokenizer_file])[0], self.tokens, self.chat_template)
 
     def check_unchanged(self) -> None:
         """A result made from other bytes than its key names must never be stored."""
-        if changed := damaged_files(self.folder, self.files):
-            raise InputError(f"{self.folder / changed[0]} changed during the run. Run again once it is fully written.")
+        for name, path in self.paths.items():
+            if not has_digest(path, self.files[name]):
+                raise InputError(f"{path} changed during the run. Run again once it is fully written.")
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
-    if not (folder / "config.json").exists():
-        raise InputError(f"{folder} has no config.json. Give the folder that transformers' save_pretrained() wrote.")
-    spec = read_spec(folder / "config.json")
-    tensors = index_tensors(folder, spec)
-    if spec.tie_word_embeddings and not are_equal(folder, *(tensors[f"{name}.weight"] for name in (EMBEDDING, HEAD))):
-        spec = spec.model_copy(update={"tie_word_embeddings": False})  # as transformers does
-    tokens = read_token_settings(folder)
-    names = sorted({"config.json", TOKENIZER_FILE, *(location.file for location in tensors.values())})
-    checkpoint = Checkpoint(
-        folder=folder,
+def read_checkpoint(model: ModelSource | Path) -> Checkpoint:
+    layout = locate(model if isinstance(model, ModelSource) else ModelSource(source=str(model.absolute())))
+    config, found, updates = _read_model(layout)
+    spec = spec_of(config, layout.config or layout.weights)
+    if kind_of(layout.tokenizer) == "tiktoken" and spec.model_type != "llama":
+        raise InputError(
+            f"{layout.tokenizer} is a tiktoken file, which does not say how to split text, and pteline knows that only "
+            "for Llama 3. Give the model's tokenizer.json."
+        )
+    source, has_side_files = source_json(layout.tokenizer)
+    tokens, template = read_token_settings(source, layout.tokenizer, layout.folders), read_chat_template(layout.folders)
+    tokenizer = make_portable(source, tokens, template)
+    if (size := tokenizer.size) > spec.vocab_size:
+        raise InputError(
+            f"{layout.tokenizer} has {size} tokens, but the embedding has {spec.vocab_size} rows. "
+            "Use the model's own tokenizer, or call resize_token_embeddings() before saving."
+        )
+    names = _Names(layout)
+    tensors = {name: names.stored(tensor, updates.get(name)) for name, tensor in found.items()}
+    side_files = [layout.tokenizer.with_name(name) for name in SIDE_FILES if has_side_files]
+    for path in (layout.config, layout.adapter and layout.adapter / ADAPTER_CONFIG, *side_files):
+        if path and path.exists():
+            names.of(path)
+    return Checkpoint(
+        tokenizer_file=names.of(layout.tokenizer),
+        folder=layout.folder,
+        paths=names.paths,
+        files={name: file_digest(path) for name, path in sorted(names.paths.items())},
+        config=config,
         spec=spec,
         tensors=tensors,
         tokens=tokens,
-        chat_template=read_chat_template(folder),
-        files={name: file_digest(folder / name) for name in names},
+        chat_template=template,
+        adds_bos=bool(tokenizer.text_prefix),
     )
-    if (size := checkpoint.tokenizer().size) > spec.vocab_size:
-        raise InputError(
-            f"{folder / TOKENIZER_FILE} has {size} tokens, but the embedding has {spec.vocab_size} rows. "
-            "Use the model's own tokenizer, or call resize_token_embeddings() before saving."
+
+
+def _read_model(layout: Layout) -> tuple[dict[str, Any], dict[str, Found], Mapping[str, Update]]:
+    origin, updates = layout.config or layout.weights, {}
+    if layout.is_metas:
+        config, found = read_meta(layout.weights, layout.config)
+        spec = spec_of(config, origin)
+    else:
+        spec = spec_of(config := read_json(origin), origin)
+        found = find_tensors(layout.weights)
+    found = checked(found, spec, layout.weights, origin)
+    if layout.adapter:
+        adapter = read_adapter(layout.adapter, found)
+        # An adapter that adds tokens brings longer tables.
+        config |= {"vocab_size": (*adapter.tensors[THEIR_EMBEDDING].shape, 1)[0]}
+        found, updates = (
+            checked(adapter.tensors, spec_of(config, origin), layout.adapter, origin, found),
+            adapter.updates,
         )
-    return checkpoint
+    is_tied = found[THEIR_EMBEDDING] == found[THEIR_HEAD] and not {THEIR_EMBEDDING, THEIR_HEAD} & set(updates)
+    return config | {"tie_word_embeddings": is_tied}, found, updates
+
+
+class _Names:
+    """Names for a checkpoint's files that stay the same when it moves."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._prefixes: dict[Path | None, str] = {
+            layout.config and layout.config.parent: "params/",
+            layout.tokenizer.parent: "tokenizer/",
+            layout.adapter: "adapter/",
+            layout.weights.parent: "",
+        }
+        self.paths: dict[str, Path] = {}
+
+    def of(self, path: Path) -> str:
+        self.paths[name := self._prefixes[path.parent] + path.name] = path
+        return name
+
+    def stored(self, found: Found, update: Update | None) -> StoredTensor:
+        def piece(entry: Entry) -> Piece:
+            return Piece(file=self.of(entry.path), name=entry.name)
+
+        low_rank = update and LowRank(
+            a=piece(update.a),
+            b=piece(update.b),
+            scaling=update.scaling,
+            magnitude=update.magnitude and piece(update.magnitude),
+        )
+        pieces = list(map(piece, found.pieces))
+        return StoredTensor(pieces=pieces, axis=found.axis, interleaved_heads=found.interleaved_heads, update=low_rank)

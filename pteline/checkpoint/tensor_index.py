@@ -1,92 +1,105 @@
-"""Which safetensors file holds each tensor, checked against the spec from the headers alone."""
+"""Where each of a model's tensors is stored, under the names of transformers, checked against the spec."""
 
-import hashlib
-import json
-import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
-from pteline.checkpoint.hugging_face import read_json, their_name
+from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD, their_shapes
+from pteline.checkpoint.tensor_files import Entry, entries_in
+from pteline.documents import read_json
 from pteline.errors import InputError
-from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, all_parts
-from pteline.records import Record
+from pteline.model.spec import ModelSpec
 
-_READ_BYTES = 1 << 24
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+# In the order in which transformers looks.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+# What torch.compile and data parallelism put before a name.
+_WRAPPING = re.compile(r"^(?:(?:_orig_mod|module)\.)+")
+# Old checkpoints carry RoPE's frequencies, which follow from the config.
+_DERIVED = ("rotary_emb.inv_freq", "rope.freqs")
 
 
-class TensorLocation(Record):
-    file: str
-    name: str
+@dataclass(frozen=True)
+class Found:
+    """One tensor, as its pieces lie in files."""
+
+    pieces: tuple[Entry, ...]
+    axis: int = 0  # along which they are joined
+    interleaved_heads: int = 0  # Meta's RoPE pairs neighbouring rows of a head, not its halves
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.pieces[0].shape
+        return tuple(size * len(self.pieces) if axis == self.axis else size for axis, size in enumerate(first))
+
+    def equals(self, other: "Found") -> bool:
+        pairs = zip(self.pieces, other.pieces, strict=False)
+        return self == other or (self.axis == other.axis and all(first.equals(second) for first, second in pairs))
 
 
-def index_tensors(folder: Path, spec: ModelSpec) -> dict[str, TensorLocation]:
-    """Our name of each tensor, to where it is. A missing, extra or misshapen tensor is an error."""
-    found = {name: (file, shape) for file in _weight_files(folder) for name, shape in _shapes(folder / file).items()}
-    index = {}
-    for part in all_parts(spec):
-        shapes = {"weight": part.shape, "bias": part.shape[:1]} if part.has_bias else {"weight": part.shape}
-        for suffix, expected in shapes.items():
-            name = f"{their_name(part.name)}.{suffix}"
-            if name not in found and spec.tie_word_embeddings and part.name in (EMBEDDING, HEAD):
-                name = f"{their_name(HEAD if part.name == EMBEDDING else EMBEDDING)}.weight"
-            if name not in found:
-                raise InputError(f"{folder}: the tensor {name} is missing. Check config.json against the weights.")
-            file, shape = found[name]
-            if shape != expected:
-                raise InputError(
-                    f"{folder / file}: {name} has shape {list(shape)}, but config.json implies {list(expected)}. "
-                    "Use the config that was saved with these weights."
-                )
-            index[f"{part.name}.{suffix}"] = TensorLocation(file=file, name=name)
-    used = {location.name for location in index.values()}
-    # Old checkpoints carry RoPE's frequencies, which follow from the config.
-    extra = sorted(name for name in found.keys() - used if not name.endswith("rotary_emb.inv_freq"))
-    if extra:
+def unwrapped(name: str) -> str:
+    return _WRAPPING.sub("", name)
+
+
+def find_tensors(weights: Path) -> dict[str, Found]:
+    """`weights` is a file of tensors in the layout of transformers, or the index of several."""
+    found: dict[str, Found] = {}
+    for path in _shards(weights) if weights.name.endswith(".index.json") else [weights]:
+        for stored_name, entry in entries_in(path).items():
+            # A model that was saved without its head lacks the prefix.
+            name = re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", unwrapped(stored_name))
+            if name in found and not found[name].pieces[0].equals(entry):
+                raise InputError(f"{path} and {found[name].pieces[0].path} differ on {name}. Save the model again.")
+            found[name] = Found((entry,))
+    return found
+
+
+def checked(
+    found: Mapping[str, Found], spec: ModelSpec, weights: Path, config: Path, sound: Mapping[str, Found] | None = None
+) -> dict[str, Found]:
+    """A missing, extra or misshapen tensor is an error, as is a non-finite one outside those known to be `sound`.
+
+    A tied table gets both of its names.
+    """
+    found = {name: tensor for name, tensor in found.items() if not name.endswith(_DERIVED)}
+    if spec.tie_word_embeddings and (table := found.get(THEIR_EMBEDDING) or found.get(THEIR_HEAD)):
+        found = {THEIR_EMBEDDING: table, THEIR_HEAD: table} | found
+    unread = (tensor for name, tensor in found.items() if tensor != (sound or {}).get(name))
+    for entry in dict.fromkeys(entry for tensor in unread for entry in tensor.pieces):
+        entry.check_numbers()
+    advice, shapes = f"Use the {config.name} that was saved with these weights.", their_shapes(spec)
+    for name, shape in shapes.items():
+        if name not in found:
+            raise InputError(f"{weights}: the tensor {name} is missing. {advice}")
+        if found[name].shape != shape:
+            entry = found[name].pieces[0]
+            raise InputError(
+                f"{entry.path}: {entry.name} has shape {list(found[name].shape)}, but {config.name} implies "
+                f"{list(shape)}. {advice}"
+            )
+    if extra := [tensor.pieces[0] for name, tensor in sorted(found.items()) if name not in shapes]:
         raise InputError(
-            f"{folder / found[extra[0]][0]}: config.json has no place for the tensor {extra[0]}, so the export would "
-            "compute something else. Use the config that was saved with these weights."
+            f"{extra[0].path}: {config.name} has no place for the tensor {extra[0].name}, so the export would "
+            f"compute something else. {advice}"
         )
-    return index
+    # As in transformers, a head that differs from the embedding is used whatever the config says.
+    if spec.tie_word_embeddings and found[THEIR_EMBEDDING].equals(found[THEIR_HEAD]):
+        found[THEIR_HEAD] = found[THEIR_EMBEDDING]
+    return found
 
 
-def are_equal(folder: Path, first: TensorLocation, second: TensorLocation) -> bool:
-    """Compares their bytes, without holding them."""
-    return first == second or _digest(folder, first) == _digest(folder, second)
-
-
-def _digest(folder: Path, location: TensorLocation) -> tuple[str, bytes]:
-    with (folder / location.file).open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))[location.name]
-        (start, stop), digest = header["data_offsets"], hashlib.sha256()
-        file.seek(start, os.SEEK_CUR)
-        for position in range(start, stop, _READ_BYTES):
-            digest.update(file.read(min(_READ_BYTES, stop - position)))
-    return header["dtype"], digest.digest()
-
-
-def _weight_files(folder: Path) -> list[str]:
-    if (folder / "model.safetensors").exists():
-        return ["model.safetensors"]
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        raise InputError(f"{folder} has no model.safetensors. Save the model with transformers' save_pretrained().")
+def _shards(index: Path) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or any(Path(str(file)).name != file for file in weight_map.values()):
+    if not isinstance(weight_map, dict) or not all(map(_is_plain_name, weight_map.values())):
         raise InputError(f"{index}: weight_map must name files in the same folder. Restore the file.")
-    return sorted(set(weight_map.values()))
+    return [index.with_name(name) for name in sorted(set(weight_map.values()))]
 
 
-def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - not a dict
-            for name, header in headers.items():
-                if header.get_dtype() not in _FLOAT_TYPES:
-                    raise InputError(f"{path}: {name} is {header.get_dtype()}. Use an fp32, fp16 or bf16 checkpoint.")
-            return {name: tuple(header.get_shape()) for name, header in headers.items()}
-    except (SafetensorError, OSError) as error:
-        if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from None
-        raise InputError(f"{path} is missing, cut short or damaged ({error}). Copy or download it again.") from None
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and re.fullmatch(r"[^/\\\0]+", name) is not None and name not in (".", "..")

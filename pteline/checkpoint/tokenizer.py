@@ -1,20 +1,16 @@
-"""A model's tokenizer, chat template and stop tokens."""
+"""A model's tokenizer, with its chat template and stop tokens."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import tokenizers
-
-from pteline.checkpoint.hugging_face import read_json
-from pteline.documents import read_text
+from pteline.checkpoint.chat import Conversation, render
+from pteline.checkpoint.portable_tokenizer import CONTENT, portable_json
+from pteline.checkpoint.tokenizer_files import LLAMA_3_STOPS, TOKENIZER_FILE, kind_of, named_tokens, parsed
+from pteline.documents import read_json
 from pteline.errors import InputError
 from pteline.records import Record
-
-TOKENIZER_FILE = "tokenizer.json"
-TEMPLATE_FILE = "chat_template.jinja"
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 class TokenSettings(Record):
@@ -31,8 +27,9 @@ class TokenSettings(Record):
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, settings: TokenSettings, chat_template: str | None) -> None:
-        self._tokenizer = _load(folder / TOKENIZER_FILE)
+    def __init__(self, json_text: str, settings: TokenSettings, chat_template: str | None) -> None:
+        self._tokenizer = parsed(json_text, Path(TOKENIZER_FILE))
+        self.json_text = json_text
         self.settings = settings
         self.chat_template = chat_template
 
@@ -53,25 +50,8 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def render_chat(self, messages: list[dict[str, str]], *, ask_reply: bool, now: datetime) -> str:
-        """Fill the model's template, in the sandbox of transformers. Some templates print the date."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        try:
-            rendered, _ = render_jinja_template(
-                [messages],
-                chat_template=self.chat_template,
-                add_generation_prompt=ask_reply,
-                strftime_now=now.strftime,
-                **self.settings.special_tokens,
-            )
-        except Exception as error:  # a template can raise anything
-            roles = ", ".join(message["role"] for message in messages)
-            raise InputError(
-                f"The model's chat template failed on a conversation with the roles {roles}: {error}. "
-                "Fix the conversation or the template."
-            ) from None
-        return rendered[0]
+    def render_chat(self, messages: Conversation, *, ask_reply: bool, now: datetime) -> str:
+        return render(self.chat_template or "", self.settings.special_tokens, messages, ask_reply, now)
 
     def encode_prompt(self, prompt: str, raw: bool, now: datetime | None = None) -> list[int]:
         if raw or self.chat_template is None:
@@ -82,41 +62,25 @@ class Tokenizer:
         )
 
 
-def read_token_settings(folder: Path) -> TokenSettings:
-    tokenizer = _load(folder / TOKENIZER_FILE)
-    named = read_json(folder / "special_tokens_map.json", required=False)
-    named |= read_json(folder / "tokenizer_config.json", required=False)
-    special = {name: text for name in _SPECIAL_TOKENS if (text := _token_text(named.get(name)))}
-    ids = {name: tokenizer.token_to_id(text) for name, text in special.items()}
-    stops = [ids.get("eos_token")]
-    for file in ("config.json", "generation_config.json"):
-        given = read_json(folder / file, required=False).get("eos_token_id")
+def make_portable(source: str, settings: TokenSettings, template: str | None) -> Tokenizer:
+    """The tokenizer that ships, and so the one that every stage uses."""
+    turns = [{"role": role, "content": CONTENT} for role in ("user", "assistant", "user")]
+    text = portable_json(source, lambda: render(template, settings.special_tokens, turns, True) if template else "")
+    return Tokenizer(text, settings, template)
+
+
+def read_token_settings(source: str, path: Path, folders: Sequence[Path]) -> TokenSettings:
+    """`source` is the JSON of the tokenizer at `path`, and `folders` have the model's configs."""
+    tokenizer, special = parsed(source, path), named_tokens(path)
+    if (model := type(tokenizer.model).__name__) != "BPE":
+        raise InputError(f"{path} is a {model} tokenizer, and ExecuTorch reads only BPE. Use a model with such a one.")
+    names = [special.get("eos_token", ""), *(LLAMA_3_STOPS if kind_of(path) == "tiktoken" else ())]
+    stops = [tokenizer.token_to_id(name) for name in names]
+    for config in (folder / name for folder in folders for name in ("config.json", "generation_config.json")):
+        given = read_json(config, required=False).get("eos_token_id")
         stops += given if isinstance(given, list) else [given]
-    stop_ids = sorted({stop for stop in stops if isinstance(stop, int)})
-    return TokenSettings(special_tokens=special, bos_id=ids.get("bos_token"), stop_ids=stop_ids)
-
-
-def read_chat_template(folder: Path) -> str | None:
-    if (folder / TEMPLATE_FILE).exists():
-        return read_text(folder / TEMPLATE_FILE)
-    template = read_json(folder / "tokenizer_config.json", required=False).get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
-    return template or None
-
-
-def _token_text(token: Any) -> str | None:
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _load(path: Path) -> tokenizers.Tokenizer:
-    if not path.exists():
-        raise InputError(f"{path} is missing. Save the tokenizer there with AutoTokenizer's save_pretrained().")
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(read_text(path))
-    except Exception as error:  # the library raises plain Exception
-        raise InputError(f"{path} is not a valid tokenizer ({error}). Copy or download it again.") from None
-    # Trainers often save these switched on, and they would cut or pad every text.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    return TokenSettings(
+        special_tokens=special,
+        bos_id=tokenizer.token_to_id(special.get("bos_token", "")),
+        stop_ids=sorted({stop for stop in stops if isinstance(stop, int) and stop >= 0}),
+    )

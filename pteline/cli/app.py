@@ -110,9 +110,27 @@ def run(
     from pteline.cli.run import prepare_request, run_flow
 
     shared = context.obj.given(as_json, workspace)
-    return run_flow(
-        shared.terminal, prepare_request(shared.terminal, config, overrides, target, shared.workspace), jobs
-    )
+    request = prepare_request(shared.terminal, config, overrides, target, shared.workspace)
+    summary, code = run_flow(shared.terminal, request, jobs)
+    shared.terminal.document(summary)
+    return code
+
+
+# llama.py's flags take several values each, which only argparse reads.
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def export(context: typer.Context) -> int:
+    """Export for Qualcomm from the flags of ExecuTorch's llama.py."""
+    from pteline.cli.llama_flags import parser
+
+    context.obj.given("--json" in context.args, None)
+    flags = parser().parse_args(context.args)
+    if flags.help:
+        print(parser().format_help())
+        return 0
+    from pteline.cli.export import export_model
+
+    shared = context.obj.given(flags.json, flags.workspace)
+    return export_model(shared.terminal, shared.workspace, flags)
 
 
 @app.command()
@@ -153,13 +171,14 @@ def generate(
     workspace: WorkspacePath = None,
 ) -> int:
     """Run a bundle on this machine."""
-    from pteline.cli.generate import Prompting, generate_text
+    from pteline.cli.generate import Prompting, answer
     from pteline.runtime.generation import Sampling
 
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
     prompting = Prompting(prompts=prompt, raw=raw, model_mode=model_mode, kv_updater=kv_updater)
     shared = context.obj.given(as_json, workspace)
-    return generate_text(shared.terminal, shared.workspace, bundle, prompting, sampling)
+    shared.terminal.document(answer(shared.terminal, shared.workspace, bundle, prompting, sampling))
+    return 0
 
 
 @app.command("eval")

@@ -7,7 +7,7 @@ from typing import Any
 
 from pteline.backends import BACKENDS
 from pteline.checkpoint.reader import Checkpoint, read_checkpoint
-from pteline.checkpoint.source import absolute_source, fetch
+from pteline.checkpoint.source import ModelSource
 from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal, size
 from pteline.documents import read_text
@@ -15,7 +15,7 @@ from pteline.errors import InputError
 from pteline.evaluation.measurements import Score, Simulation, Subject, TaskResult
 from pteline.quant.windows import cut
 from pteline.runtime.program import check_is_program
-from pteline.store.bundle import MODEL_FILE, Bundle, Inputs
+from pteline.store.bundle import MODEL_FILE, Bundle, Manifest
 from pteline.store.releases import find_bundle
 from pteline.store.workspace import find_stand_in
 
@@ -74,9 +74,9 @@ def _check(exam: Exam) -> None:
 def _subject(path: Path, source: str | None, workspace: Path) -> tuple[Subject, Checkpoint]:
     if path.is_file() and source:
         check_is_program(path)
-        return Subject(model=path.absolute()), _read(source)
+        return Subject(model=path.absolute()), read_checkpoint(ModelSource(source=source))
     bundle, simulation = find_bundle(path), None
-    checkpoint, options = _float_model(bundle.manifest.inputs, source), bundle.manifest.options
+    checkpoint, options = _float_model(bundle.manifest, source), bundle.manifest.options
     if function := BACKENDS[options["backend"]].simulate_function:
         quantized = _quantized_weights(bundle, workspace)
         simulation = Simulation(function=function, quantized=quantized, context=options["max_seq_len"])
@@ -122,18 +122,18 @@ def _quantized_weights(bundle: Bundle, workspace: Path) -> Path:
     )
 
 
-def _read(source: str) -> Checkpoint:
-    return read_checkpoint(fetch(absolute_source(source, Path.cwd())))
-
-
-def _float_model(inputs: Inputs, source: str | None) -> Checkpoint:
-    advice = "Pass the checkpoint that it was made from with --model."
-    is_local = Path(inputs.source).is_absolute()
-    if not source and is_local and not Path(inputs.source).exists():
-        raise InputError(f"The bundle's float model is no longer at {inputs.source}. {advice}")
-    checkpoint = (
-        _read(source) if source else read_checkpoint(fetch(inputs.source, None if is_local else inputs.revision))
-    )
-    if checkpoint.files != inputs.checkpoint_files:
+def _float_model(manifest: Manifest, source: str | None) -> Checkpoint:
+    advice, inputs = "Pass the checkpoint that it was made from with --model.", manifest.inputs
+    model: dict[str, Any] = manifest.config["model"]
+    moved = [key for key, path in model.items() if Path(path or "").is_absolute() and not Path(path).exists()]
+    if moved and not source:
+        raise InputError(f"The bundle's model.{moved[0]} is no longer at {model[moved[0]]}. {advice}")
+    model = {key: value for key, value in model.items() if key not in moved}
+    if source:
+        model |= {"source": source, "revision": None}
+    elif not Path(inputs.source).is_absolute():
+        model |= {"revision": inputs.revision}
+    checkpoint = read_checkpoint(ModelSource(**model))
+    if sorted(checkpoint.files.values()) != sorted(inputs.checkpoint_files.values()):
         raise InputError(f"{checkpoint.folder} is not this bundle's float model: its files differ. {advice}")
     return checkpoint

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pteline.backends import BACKENDS
-from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings, read_chat_template
+from pteline.checkpoint.chat import read_chat_template
+from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
+from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal
+from pteline.documents import read_text
 from pteline.errors import InputError
 from pteline.process.progress import report_text
 from pteline.records import Record
@@ -30,7 +33,7 @@ class Generated(Record):
     longest_stock_prompt: int
 
 
-def generate_text(terminal: Terminal, workspace: Path, path: Path, prompting: Prompting, sampling: Sampling) -> int:
+def answer(terminal: Terminal, workspace: Path, path: Path, prompting: Prompting, sampling: Sampling) -> Generated:
     bundle = find_bundle(path)
     options = bundle.manifest.options
     backend = BACKENDS[options["backend"]]
@@ -60,10 +63,9 @@ def generate_text(terminal: Terminal, workspace: Path, path: Path, prompting: Pr
         "sampling": sampling,
     }
     generated = Generated.model_validate(run_isolated("generate", f"{__name__}:answer_prompts", arguments, stream))
-    terminal.document(generated)
     for output in generated.outputs:
         _comment(terminal, generated, output)
-    return 0
+    return generated
 
 
 def _check_flags(prompting: Prompting, options: dict[str, Any]) -> None:
@@ -116,7 +118,7 @@ def answer_prompts(
     from pteline.runtime.kernels import load_kernels
     from pteline.runtime.session import open_session
 
-    tokenizer = Tokenizer(folder, settings, read_chat_template(folder))
+    tokenizer = Tokenizer(read_text(folder / TOKENIZER_FILE), settings, read_chat_template([folder]))
     load_kernels()
     BACKENDS[backend].load_tools()
     started = time.perf_counter()

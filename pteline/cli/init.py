@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -14,8 +13,9 @@ from jinja2 import Environment, StrictUndefined
 
 from pteline.backends import DEFAULT_BACKEND
 from pteline.backends.protocol import DEFAULT_CONTEXT
-from pteline.checkpoint.hugging_face import read_spec
-from pteline.checkpoint.source import absolute_source, fetch
+from pteline.checkpoint.reader import read_checkpoint
+from pteline.checkpoint.source import ModelSource, absolute_source
+from pteline.cli.naming import name_of, release_name
 from pteline.cli.terminal import Terminal
 from pteline.errors import InputError, PtelineError
 from pteline.pipeline.step import STAGES
@@ -29,10 +29,9 @@ def init_project(terminal: Terminal, source: str, name: str | None, with_dvc: bo
     resolved = absolute_source(source, folder)
     context = DEFAULT_CONTEXT
     if Path(resolved).is_absolute() or "://" in resolved:
-        resolved = str(fetch(resolved))  # checks it, and downloads nothing
-        context = min(context, read_spec(Path(resolved, "config.json")).max_position_embeddings)
+        context = min(context, read_checkpoint(ModelSource(source=resolved)).spec.longest_context)
         source = f"./{os.path.relpath(resolved)}" if Path(resolved).is_relative_to(folder) else resolved
-    name = re.sub(r"[^A-Za-z0-9._-]+", "-", name or Path(resolved).name.lower()).strip("._-")[:100] or "model"
+    name = release_name(name or name_of(resolved).lower())
     files = {
         _CONFIG_FILE: _render("config.yaml.jinja", name=name, source=source, backend=DEFAULT_BACKEND, context=context)
     }

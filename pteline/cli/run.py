@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pteline.cli.terminal import Bars, Terminal, size
-from pteline.config import load_config
+from pteline.config import Config, load_config
 from pteline.errors import PtelineError
 from pteline.flows.launch import run_export
 from pteline.pipeline.cores import available_cores
@@ -22,13 +22,17 @@ from pteline.store.workspace import Workspace
 def prepare_request(
     terminal: Terminal, config: Path, overrides: list[str] | None, targets: list[str] | None, workspace: Path
 ) -> Request:
-    loaded = load_config(config, overrides or [])
+    return checked_request(terminal, load_config(config, overrides or []), targets, workspace)
+
+
+def checked_request(terminal: Terminal, config: Config, targets: list[str] | None, workspace: Path) -> Request:
     with terminal.progress() as bars:
-        bars.show(f"fetching and checking {loaded.model.source}")
-        return prepare(loaded, Workspace(workspace), targets or [])
+        bars.show(f"fetching and checking {config.model.source}")
+        return prepare(config, Workspace(workspace), targets or [])
 
 
-def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> int:
+def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> tuple[Summary, int]:
+    """The second result is the exit code."""
     check_disk_space(request)
     with _executing(terminal, request, jobs or available_cores()) as execution:
         terminal.divert_noise(execution.logs / "pteline.log")
@@ -44,7 +48,7 @@ def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> int:
             raise PtelineError("Interrupted. Finished steps are kept.")
         summary = summarize(execution)
     _show(terminal, summary, STAGES)
-    return exit_code(execution)
+    return summary, exit_code(execution)
 
 
 def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None) -> int:
@@ -58,6 +62,7 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
         # The figures and the report of a rejected file are worth keeping.
         if out and (not execution.failures or (stage == "validate" and exit_code(execution) == 3)):
             write_outputs(execution, summary, stage, out)
+    terminal.document(summary)
     _show(terminal, summary, (stage,))
     return exit_code(execution)
 
@@ -84,7 +89,6 @@ def _follow(terminal: Terminal, bars: Bars, event: Event) -> None:
 
 
 def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None:
-    terminal.document(summary)
     for name, target in summary.targets.items():
         style = {"rejected": "bold red", "failed": "bold red"}.get(target.status, "bold green")
         terminal.say(

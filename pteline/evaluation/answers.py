@@ -1,7 +1,7 @@
 """The prompts that the report shows answers to, and the float model's greedy answers."""
 
+from pteline.checkpoint.chat import TEMPLATE_DATE
 from pteline.checkpoint.tokenizer import Tokenizer
-from pteline.quant.windows import TEMPLATE_DATE
 from pteline.records import Record, Stored
 
 ANSWERS_FILE = "answers.json"

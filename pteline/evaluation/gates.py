@@ -16,7 +16,7 @@ _ADVICE = {
     "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if you accept the loss.",
     "lower": "The file does not compute what was quantized. Run `pteline doctor`, and please report it.",
     "size": "The compiler added more than was allowed for. Lower max_size_mb, or give the chosen recipe.yaml instead.",
-    "tokenizer": "Export with a tokenizer.json that ExecuTorch can read.",
+    "tokenizer": "A device would feed the model other tokens. Name a file that ExecuTorch reads in model.tokenizer.",
 }
 
 

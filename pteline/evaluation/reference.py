@@ -1,5 +1,7 @@
 """The first rung: the checkpoint in transformers' own code, in float32, with one layer in memory at a time."""
 
+import copy
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from pteline.checkpoint.names import THEIR_HEAD
 from pteline.checkpoint.reader import Checkpoint
-from pteline.model.decoder import Linear
-from pteline.model.spec import EMBEDDING, HEAD
+from pteline.model.decoder import Linear, SoftCap
 from pteline.quant.windows import WINDOWS_FILE, Windows
 
 REFERENCE_FILE = "reference.safetensors"
@@ -57,21 +59,26 @@ def greedy_answers(
 def _streamed_model(checkpoint: Checkpoint, on_layer: Callable[[int, int], None] = lambda done, total: None) -> Any:
     from transformers import AutoConfig, AutoModel
 
-    config = AutoConfig.from_pretrained(checkpoint.folder)
+    # These can name code to fetch and run.
+    given = {key: value for key, value in checkpoint.config.items() if not re.search("^_|auto_map|implementation", key)}
+    config = AutoConfig.for_model(**copy.deepcopy(given) | {"pad_token_id": None})
+    attention = "eager" if checkpoint.spec.attn_logit_softcapping else "sdpa"  # the second drops the cap
     with torch.device("meta"):
-        model = AutoModel.from_config(config, dtype=torch.float32).eval()
-    model.rotary_emb = type(model.rotary_emb)(config)  # its buffers are computed, not loaded
-    weights = checkpoint.weights()
-    ours = {location.name: name for name, location in checkpoint.tensors.items()}
-    ours["model.embed_tokens.weight"] = f"{EMBEDDING}.weight"  # a tied table may be stored under either name
+        model = AutoModel.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
+    # Buffers are computed, not loaded.
+    model.rotary_emb = type(model.rotary_emb)(config)
+    if hasattr(model.embed_tokens, "embed_scale"):
+        model.embed_tokens.embed_scale = torch.tensor(model.embed_tokens.scalar_embed_scale)
+    weights = checkpoint.their_weights()
 
     def stream(prefix: str, module: nn.Module) -> None:
+        empty = module.state_dict()
+
         def load(*_: Any) -> None:
-            tensors = {name: weights[ours[f"model.{prefix}.{name}"]].float() for name in module.state_dict()}
-            module.load_state_dict(tensors, assign=True)
+            module.load_state_dict({name: weights[f"model.{prefix}.{name}"].float() for name in empty}, assign=True)
 
         def unload(*_: Any) -> None:
-            module.to("meta")
+            module.load_state_dict(empty, assign=True)
 
         module.register_forward_pre_hook(load)
         module.register_forward_hook(unload)
@@ -90,5 +97,7 @@ def read_reference(folder: Path) -> tuple[list[list[int]], list[Tensor]]:
     return windows, [states[str(index)] for index in range(len(windows))]
 
 
-def reference_head(checkpoint: Checkpoint) -> nn.Module:
-    return Linear(checkpoint.weights()[f"{HEAD}.weight"].float())
+def reference_head(checkpoint: Checkpoint) -> Callable[[Tensor], Tensor]:
+    spec, head = checkpoint.spec, Linear(checkpoint.their_weights()[THEIR_HEAD].float())
+    cap = SoftCap(spec.final_logit_softcapping) if spec.final_logit_softcapping else nn.Identity()
+    return lambda states: cap(head(states) / spec.logits_scaling)

@@ -1,4 +1,4 @@
-"""One Llama-style decoder. A `Parts` decides what its linears and norms are: float, simulated, or a backend's.
+"""One decoder for every family. A `Parts` decides what its linears and norms are: float, simulated, or a backend's.
 
 A layer comes as two stateless halves, so that whoever runs it owns attention and the cache between them.
 """
@@ -52,6 +52,15 @@ class RmsNorm(nn.Module):
         return self.weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps))
 
 
+class SoftCap(nn.Module):
+    def __init__(self, cap: float) -> None:
+        super().__init__()
+        self.cap, self.inverse = nn.Buffer(torch.tensor(cap)), nn.Buffer(torch.tensor(1 / cap))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.tanh(x * self.inverse) * self.cap
+
+
 class Parts:
     """Builds float32 modules from weights. Subclasses build other kinds."""
 
@@ -83,6 +92,12 @@ class Parts:
     def quarter_turn(self) -> nn.Module:
         return QuarterTurn()
 
+    def activation(self) -> nn.Module:
+        return nn.SiLU() if self.spec.activation == "silu" else nn.GELU(approximate="tanh")
+
+    def norm_if_any(self, name: str) -> nn.Module:
+        return self.norm(name) if self.has(name) else nn.Identity()
+
 
 class BeforeAttention(nn.Module):
     """Residual [batch, tokens, hidden] to queries, keys and values [batch, tokens, heads, head_dim]."""
@@ -95,13 +110,14 @@ class BeforeAttention(nn.Module):
         self.q_proj = parts.linear(f"{attn}.q_proj")
         self.k_proj = parts.linear(f"{attn}.k_proj")
         self.v_proj = parts.linear(f"{attn}.v_proj")
+        self.q_norm, self.k_norm = parts.norm_if_any(f"{attn}.q_norm"), parts.norm_if_any(f"{attn}.k_norm")
         self.quarter_turn = parts.quarter_turn()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         batch, spec = x.shape[0], self.spec
         x = self.norm(x)
-        q = self.q_proj(x).view(batch, -1, spec.num_attention_heads, spec.head_dim)
-        k = self.k_proj(x).view(batch, -1, spec.num_key_value_heads, spec.head_dim)
+        q = self.q_norm(self.q_proj(x).view(batch, -1, spec.num_attention_heads, spec.head_dim))
+        k = self.k_norm(self.k_proj(x).view(batch, -1, spec.num_key_value_heads, spec.head_dim))
         v = self.v_proj(x).view(batch, -1, spec.num_key_value_heads, spec.head_dim)
         return q * cos + self.quarter_turn(q) * sin, k * cos + self.quarter_turn(k) * sin, v
 
@@ -117,15 +133,18 @@ class AfterAttention(nn.Module):
         self.gate_proj = parts.linear(f"{layer}.mlp.gate_proj")
         self.up_proj = parts.linear(f"{layer}.mlp.up_proj")
         self.down_proj = parts.linear(f"{layer}.mlp.down_proj")
+        self.activation = parts.activation()
+        self.attn_post_norm = parts.norm_if_any(f"{layer}.attn.post_norm")
+        self.mlp_post_norm = parts.norm_if_any(f"{layer}.mlp.post_norm")
 
     def forward(self, x: Tensor, attended: Tensor) -> Tensor:
         batch, _, heads, head_dim = attended.shape
-        x = x + self.o_proj(attended.reshape(batch, -1, heads * head_dim))
-        return x + self.down_proj(self.gated(x))
+        x = x + self.attn_post_norm(self.o_proj(attended.reshape(batch, -1, heads * head_dim)))
+        return x + self.mlp_post_norm(self.down_proj(self.gated(x)))
 
     def gated(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
-        return functional.silu(self.gate_proj(normed)) * self.up_proj(normed)
+        return self.activation(self.gate_proj(normed)) * self.up_proj(normed)
 
 
 class Head(nn.Module):
@@ -136,6 +155,7 @@ class Head(nn.Module):
         self.proj = parts.linear(HEAD)
         self.common = parts.linear(HEAD_COMMON) if parts.has(HEAD_COMMON) else None
         self.mean = parts.linear(HEAD_MEAN) if parts.has(HEAD_MEAN) else None
+        self.cap = SoftCap(cap) if (cap := parts.spec.final_logit_softcapping) else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(x)
@@ -143,12 +163,25 @@ class Head(nn.Module):
         if self.common is not None:
             first = self.common(mixed)
             logits = logits + functional.pad(first, (0, logits.shape[-1] - first.shape[-1]))
-        return logits if self.mean is None else logits + self.mean(x)
+        return self.cap(logits if self.mean is None else logits + self.mean(x))
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def window_mask(positions: Tensor, slots: int, window: int) -> Tensor:
+    """[positions, slots], to add to scores: 0 where a token sees a slot."""
+    distances = positions.unsqueeze(1) - torch.arange(slots)
+    return torch.where((distances >= 0) & (distances < window), 0.0, -torch.inf)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None, cap: float | None = None) -> Tensor:
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+    if not (window or cap):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+    length, group = q.shape[2], q.shape[1] // k.shape[1]
+    mask = window_mask(torch.arange(length), length, window or length).to(q.device)
+    if not cap:
+        return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
+    scores = SoftCap(cap)(q @ k.repeat_interleave(group, 1).mT / q.shape[3] ** 0.5)
+    return ((scores + mask).softmax(-1) @ v.repeat_interleave(group, 1)).transpose(1, 2)
 
 
 class Layer(nn.Module):
@@ -157,13 +190,15 @@ class Layer(nn.Module):
     def __init__(self, parts: Parts, index: int) -> None:
         super().__init__()
         self.before, self.after = BeforeAttention(parts, index), AfterAttention(parts, index)
-        self._frequencies = frequencies(parts.spec)
+        self._attention, self._cap = parts.spec.attention[index], parts.spec.attn_logit_softcapping
+        self._frequencies = frequencies(self._attention.rope, parts.spec.head_dim)
         self._angles: dict[int, list[Tensor]] = {}
 
     def attend(self, x: Tensor) -> Tensor:
         if (length := x.shape[1]) not in self._angles:
             self._angles[length] = [table.to(x.device) for table in cos_sin(self._frequencies, torch.arange(length))]
-        return causal_attention(*self.before(x, *self._angles[length]))
+        q, k, v = self.before(x, *self._angles[length])
+        return causal_attention(q, k, v, self._attention.window_within(length), self._cap)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.after(x, self.attend(x))

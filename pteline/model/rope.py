@@ -5,21 +5,39 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pteline.model.spec import ModelSpec
+from pteline.model.spec import Rope
 
 
-def frequencies(spec: ModelSpec) -> Tensor:
-    """Radians per position for each channel of a head."""
-    rope = spec.rope
-    plain = 1.0 / rope.rope_theta ** (torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim)
-    if rope.rope_type == "linear":
-        plain = plain / rope.factor
-    elif rope.rope_type == "llama3":
-        # Channels that turn many times within the trained context stay as they are; slow ones are stretched.
+def frequencies(rope: Rope | None, head_dim: int) -> Tensor:
+    """Radians per position for each channel of a head. Those that do not turn come last in each half."""
+    half = torch.zeros(head_dim // 2)
+    if rope:
+        half[: rope.rotary_dim // 2] = _turning(rope)
+    return torch.cat([half, half])
+
+
+def _turning(rope: Rope) -> Tensor:
+    periods = rope.rope_theta ** (torch.arange(0, rope.rotary_dim, 2, dtype=torch.float32) / rope.rotary_dim)
+    if rope.rope_type == "longrope":
+        return 1.0 / (torch.tensor(rope.short_factor) * periods)
+    plain = 1.0 / periods
+    if rope.rope_type in ("default", "linear"):
+        return plain if rope.rope_type == "default" else plain / rope.factor
+    # Channels that turn many times within the trained context stay as they are; slow ones are stretched.
+    if rope.rope_type == "llama3":
         turns = rope.original_max_position_embeddings / (2 * math.pi / plain)
         kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-        plain = (1 - kept) * plain / rope.factor + kept * plain
-    return torch.cat([plain, plain])
+    else:
+        first, last = (_pair_that_turns(times, rope) for times in (rope.beta_fast, rope.beta_slow))
+        first, last = (math.floor(first), math.ceil(last)) if rope.truncate else (first, last)
+        first, last = max(first, 0), min(last, rope.rotary_dim - 1)
+        kept = 1 - ((torch.arange(len(plain)) - first) / (last - first or 0.001)).clamp(0, 1)
+    return (1 - kept) * plain / rope.factor + kept * plain
+
+
+def _pair_that_turns(times: float, rope: Rope) -> float:
+    period = rope.original_max_position_embeddings / (2 * math.pi * times)
+    return rope.rotary_dim / 2 * math.log(period, rope.rope_theta)
 
 
 def cos_sin(channel_frequencies: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

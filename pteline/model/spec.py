@@ -20,16 +20,32 @@ HEAD_COMMON = "head.common"
 class Rope(Record):
     """Rotary position settings, under Hugging Face's names."""
 
-    rope_type: Literal["default", "linear", "llama3"] = "default"
-    rope_theta: float = 10000.0
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"]
+    rope_theta: float
+    rotary_dim: int
+    factor: float
+    original_max_position_embeddings: int
+    attention_factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    short_factor: tuple[float, ...]
+
+
+class Attention(Record):
+    """What may differ from layer to layer."""
+
+    rope: Rope | None
+    window: int | None  # how many tokens a token sees, itself included
+
+    def window_within(self, context: int) -> int | None:
+        return self.window if self.window and self.window < context else None
 
 
 class ModelSpec(Record):
-    """Fields keep Hugging Face's names."""
+    """Fields keep Hugging Face's names where it has one."""
 
     model_type: str
     vocab_size: int
@@ -41,10 +57,32 @@ class ModelSpec(Record):
     head_dim: int
     max_position_embeddings: int
     rms_norm_eps: float
-    attention_bias: bool
-    mlp_bias: bool
     tie_word_embeddings: bool
-    rope: Rope
+    attention: list[Attention]
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    qk_norm: bool = False
+    post_norms: bool = False  # on what attention and the MLP add to the residual
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
+    # The rest is folded into the weights as they are read, and so are a RoPE's rotary_dim and attention_factor.
+    fused_projections: bool = False
+    norm_offset: float = 0.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: float | None = None
+    logits_scaling: float = 1.0
+
+    @property
+    def longest_context(self) -> int:
+        ropes = [layer.rope for layer in self.attention if layer.rope and layer.rope.rope_type == "longrope"]
+        return min([self.max_position_embeddings, *(rope.original_max_position_embeddings for rope in ropes)])
+
+    def smallest_window(self, context: int) -> int | None:
+        """Of those that hide anything in this context."""
+        return min(filter(None, (layer.window_within(context) for layer in self.attention)), default=None)
 
 
 @dataclass(frozen=True)
@@ -61,6 +99,11 @@ class Part:
         return prod(self.shape)
 
 
+def feeds_linears(name: str) -> bool:
+    """Whether a part is a norm whose weight rotation folds into the linears after it."""
+    return name.rpartition(".")[2] == FINAL_NORM
+
+
 def layer_name(index: int) -> str:
     return f"layers.{index}"
 
@@ -70,14 +113,16 @@ def layer_parts(spec: ModelSpec, index: int) -> list[Part]:
     queries, keys = spec.num_attention_heads * spec.head_dim, spec.num_key_value_heads * spec.head_dim
     return [
         Part(f"{layer}.attn.norm", "norm", (hidden,)),
-        Part(f"{layer}.attn.q_proj", "linear", (queries, hidden), spec.attention_bias),
-        Part(f"{layer}.attn.k_proj", "linear", (keys, hidden), spec.attention_bias),
-        Part(f"{layer}.attn.v_proj", "linear", (keys, hidden), spec.attention_bias),
-        Part(f"{layer}.attn.o_proj", "linear", (hidden, queries), spec.attention_bias),
+        Part(f"{layer}.attn.q_proj", "linear", (queries, hidden), spec.qkv_bias),
+        Part(f"{layer}.attn.k_proj", "linear", (keys, hidden), spec.qkv_bias),
+        Part(f"{layer}.attn.v_proj", "linear", (keys, hidden), spec.qkv_bias),
+        Part(f"{layer}.attn.o_proj", "linear", (hidden, queries), spec.output_bias),
         Part(f"{layer}.mlp.norm", "norm", (hidden,)),
         Part(f"{layer}.mlp.gate_proj", "linear", (inner, hidden), spec.mlp_bias),
         Part(f"{layer}.mlp.up_proj", "linear", (inner, hidden), spec.mlp_bias),
         Part(f"{layer}.mlp.down_proj", "linear", (hidden, inner), spec.mlp_bias),
+        *(Part(f"{layer}.attn.{name}", "norm", (spec.head_dim,)) for name in ("q_norm", "k_norm") if spec.qk_norm),
+        *(Part(f"{layer}.{name}.post_norm", "norm", (hidden,)) for name in ("attn", "mlp") if spec.post_norms),
     ]
 
 

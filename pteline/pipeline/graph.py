@@ -108,7 +108,7 @@ def _target_steps(request: Request, target: Target, statistics: Step, reference:
     )
     yield judged
     stand_ins = {"quantized": quantized} if backend.simulate_function else {}
-    yield _publish_step(request, target, {**models, **stand_ins, "judged": judged})
+    yield _publish_step(request, target, {**models, **stand_ins, "judged": judged, "reference": reference})
 
 
 def _lowering_steps(
@@ -152,7 +152,7 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Ste
         verdict = Verdict.read(artifact.folder / VERDICT_FILE)
         return None if verdict.passed else verdict.message
 
-    runner = target.backend.runner(target.options, request.checkpoint.chat_template)
+    runner = target.backend.runner(target.options, request.checkpoint)
     facts = {
         "Context": f"{target.options.context} tokens, prefilled {target.options.chunk} at a time",
         "Stock runner": f"{runner.name}, ExecuTorch {runner.release}: {runner.command}",
@@ -195,7 +195,7 @@ def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> S
             "target": target.name,
             "checkpoint": checkpoint,
             "tool_versions": target.tool_versions,
-            "runner": target.backend.runner(target.options, request.checkpoint.chat_template),
+            "runner": target.backend.runner(target.options, request.checkpoint),
         },
         needs=needs,
         unkeyed={

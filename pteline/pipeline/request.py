@@ -11,8 +11,8 @@ from pteline.backends.budgets import budget_of, choices_of, fitted
 from pteline.backends.protocol import Backend, TargetOptions
 from pteline.backends.sharding import Shard, plan_shards
 from pteline.checkpoint.reader import Checkpoint, read_checkpoint
-from pteline.checkpoint.source import fetch
 from pteline.config import Config
+from pteline.data.samples import TextSource, text_source
 from pteline.documents import refuse
 from pteline.errors import InputError, UnavailableError, suggestion
 from pteline.model.spec import ModelSpec
@@ -20,7 +20,6 @@ from pteline.quant.allocation import Budget, Choices
 from pteline.quant.encodings import Encodings
 from pteline.quant.methods import Effort, Methods, methods_for
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
-from pteline.quant.samples import TextSource, text_source
 from pteline.quant.windows import check_enough
 from pteline.store.releases import ReleaseStore
 from pteline.store.workspace import Workspace
@@ -65,7 +64,7 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
         _check_writable(config.publish.remote)
     calibration = text_source(config.calibration.data, "calibration")
     validation = text_source(config.validation.data, "validation")
-    checkpoint = read_checkpoint(fetch(config.model.source, config.model.revision))
+    checkpoint = read_checkpoint(config.model)
     tokenizer = checkpoint.tokenizer()
     for text in (calibration, validation):
         check_enough(text, tokenizer)
@@ -83,6 +82,7 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
 def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) -> Target:
     options = _fit_to_model(config.targets[name], spec)
     backend = BACKENDS[options.backend]
+    backend.check_options(spec, options)
     recipe = read_recipe(recipe_path(options.quantization))
     try:
         encodings = backend.encodings(recipe, spec, options)
@@ -117,10 +117,13 @@ def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) 
 
 
 def _fit_to_model(options: TargetOptions, spec: ModelSpec) -> TargetOptions:
-    trained = spec.max_position_embeddings
+    trained = spec.longest_context
+    reason = f"the model was trained for {trained} positions"
+    if trained < spec.max_position_embeddings:
+        reason = f"past {trained} positions longrope changes every angle, which a file with a cache cannot follow"
     for key in ("max_seq_len", "prefill_ar_len"):
         if (getattr(options, key) or 0) > trained:
-            raise InputError(f"{key}: the model was trained for {trained} positions. Use {trained} or less.")
+            raise InputError(f"{key}: {reason}. Use {trained} or less.")
     if (options.num_sharding or 0) > spec.num_hidden_layers:
         raise InputError(f"num_sharding: the model has {spec.num_hidden_layers} layers. Use no more shards than that.")
     options = options.model_copy(update={"max_seq_len": min(options.context, trained)})

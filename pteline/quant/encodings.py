@@ -1,11 +1,23 @@
 """The table of encodings: how each tensor is represented, by its stable name. Every graph is stamped from it."""
 
+import ctypes
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
-from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_COMMON, HEAD_MEAN, HEAD_MIX, ModelSpec, Part, blocks
+from pteline.model.spec import (
+    EMBEDDING,
+    EMBEDDING_MIX,
+    HEAD,
+    HEAD_COMMON,
+    HEAD_MEAN,
+    HEAD_MIX,
+    ModelSpec,
+    Part,
+    blocks,
+    feeds_linears,
+)
 from pteline.records import Record, Stored
 
 ENCODINGS_FILE = "encodings.json"
@@ -47,6 +59,13 @@ class StaticEncoding(Record):
     bits: int
     scale: float
     zero_point: int
+
+    @classmethod
+    def spanning(cls, low: float, high: float, bits: int, least_span: float) -> "StaticEncoding":
+        """The range is widened to hold zero, and the scale is a float32."""
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = ctypes.c_float(max(high - low, least_span) / (2**bits - 1)).value
+        return cls(bits=bits, scale=scale, zero_point=round(-low / scale))
 
     @property
     def top(self) -> int:
@@ -107,7 +126,7 @@ class Encodings(Stored):
         return str(grid or self.float_dtype)
 
     def stored_bytes(self, part: Part) -> int:
-        if (self.shared_table and part.name == EMBEDDING) or (self.rotated and part.kind == "norm"):
+        if (self.shared_table and part.name == EMBEDDING) or (self.rotated and feeds_linears(part.name)):
             return 0
         bias = 4 * part.shape[0] if part.has_bias else 0
         encoding = self.weights.get(part.name)
@@ -148,7 +167,7 @@ class Precision(Record):
 def precision_table(spec: ModelSpec, encodings: Encodings) -> list[Precision]:
     groups: dict[tuple[str, str], list[Part]] = defaultdict(list)
     for part in encodings.parts(spec):
-        if encodings.rotated and part.kind == "norm":
+        if encodings.rotated and feeds_linears(part.name):
             continue  # folded into the linears
         inputs = "dynamic int8" if input_name(part.name) in encodings.activations else encodings.arithmetic
         groups[encodings.describe(part), "tokens" if part.kind == "embedding" else inputs].append(part)

@@ -74,7 +74,7 @@ def recipe_text(recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> str:
     return "\n".join(lines) + "\n"
 
 
-def assign_rules(recipe: Recipe, spec: ModelSpec) -> dict[Part, Rule]:
+def assign_rules(recipe: Recipe, spec: ModelSpec, group_multiple: int = 32) -> dict[Part, Rule]:
     """The last matching rule for the embedding and each linear. Every weight needs a rule, and every rule a weight."""
     parts = [part for part in all_parts(spec) if part.kind != "norm"]
     winners: dict[Part, int] = {}
@@ -92,13 +92,14 @@ def assign_rules(recipe: Recipe, spec: ModelSpec) -> dict[Part, Rule]:
     for part in parts:
         if part not in winners:
             raise InputError(f"no rule matches {part.name}. Add one; `bits: float` leaves a layer unquantized.")
-        _check_groups(part, recipe.weights[winners[part]])
+        _check_groups(part, recipe.weights[winners[part]], group_multiple)
     return {part: recipe.weights[winners[part]] for part in parts}
 
 
-def _check_groups(part: Part, rule: Rule) -> None:
+def _check_groups(part: Part, rule: Rule, multiple: int) -> None:
     width = part.shape[1]
     if rule.group_size and width % rule.group_size:
-        fitting = [size for size in range(32, rule.group_size, 32) if width % size == 0]
-        offer = f"Use group_size: {fitting[-1]}" if fitting else "Use 8 bits, or no group_size,"
-        raise InputError(f"{part.name} is {width} wide, which {rule.group_size} does not divide. {offer} for it.")
+        given, fitting = rule.group_size, [size for size in range(multiple, width + 1, multiple) if width % size == 0]
+        nearest = min(fitting, key=lambda size: (size > given, abs(size - given)), default=None)
+        offer = f"Use group_size: {nearest}" if nearest else "No group size of this backend does, so use 8 bits"
+        raise InputError(f"{part.name} is {width} wide, which {given} does not divide. {offer} for it.")

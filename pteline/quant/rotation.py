@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pteline.model.decoder import Weights
-from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_MEAN, HEAD_MIX, ModelSpec
+from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_MEAN, HEAD_MIX, ModelSpec, feeds_linears
 
 _SLICE_ROWS = 4096
 
@@ -37,6 +37,8 @@ class RotatedWeights:
     def __init__(self, spec: ModelSpec, weights: Weights, seed: int = 0) -> None:
         self._weights, device = weights, weights[f"{FINAL_NORM}.weight"].device
         self._stream, self._head = (mixing_matrix(size, seed).to(device) for size in (spec.hidden_size, spec.head_dim))
+        if spec.post_norms:  # their weights scale each channel of the residual, and no linear follows to take them
+            self._stream = torch.eye(spec.hidden_size).to(device)
 
     def __contains__(self, name: object) -> bool:
         return name in self._weights
@@ -46,8 +48,8 @@ class RotatedWeights:
         kind, tensor = part.rpartition(".")[2], self._weights[name]
         if f"{part}.mix.weight" in self._weights:
             return tensor  # a factored table does not touch the residual
-        if kind == FINAL_NORM:
-            return torch.ones_like(tensor, dtype=torch.float32)
+        if kind.endswith("norm"):
+            return torch.ones_like(tensor, dtype=torch.float32) if feeds_linears(part) else tensor
         if role == "weight":
             tensor = self._with_rotated_input(part, kind, tensor)
         if kind in ("o_proj", "down_proj") or part == EMBEDDING_MIX:

@@ -98,7 +98,7 @@ def _through_head(head: Head, residuals: list[Tensor], seed: int) -> tuple[list[
     doubts = moments = residuals[0].new_zeros(())
     for x in residuals:
         normed = head.norm(x.requires_grad_())
-        logits = head.proj(normed)[0]
+        logits = head.cap(head.proj(normed))[0]
         chances = logits.detach().softmax(-1)
         doubts = doubts + (chances * (1 - chances)).sum(0)
         moments = moments + normed[0].detach().T @ normed[0].detach()

@@ -90,16 +90,17 @@ class _Rounder:
         name, layer = layer_name(index), Layer(self.parts, index)
         before, after = layer.before, layer.after
         # The float stream always goes first, since rounding replaces a linear's weight.
-        following = [x + after.o_proj(layer.attend(x).flatten(2)) for x in self.exact]
+        wanted = [self._goal(x, after.o_proj(layer.attend(x).flatten(2))) for x in self.exact]
         self._round_readers(
             before.norm, {f"{name}.attn.{n}": getattr(before, n) for n in ("q_proj", "k_proj", "v_proj")}
         )
         attended = [layer.attend(x).flatten(2) for x in self.actual]
-        self._round_writer(f"{name}.attn.o_proj", after.o_proj, attended, following)
+        self._round_writer(f"{name}.attn.o_proj", after.o_proj, after.attn_post_norm, attended, wanted)
         del attended
-        following = [x + after.down_proj(after.gated(x)) for x in self.exact]
+        wanted = [self._goal(x, after.down_proj(after.gated(x))) for x in self.exact]
         self._round_readers(after.norm, {f"{name}.mlp.{n}": getattr(after, n) for n in ("gate_proj", "up_proj")})
-        self._round_writer(f"{name}.mlp.down_proj", after.down_proj, [after.gated(x) for x in self.actual], following)
+        gated = [after.gated(x) for x in self.actual]
+        self._round_writer(f"{name}.mlp.down_proj", after.down_proj, after.mlp_post_norm, gated, wanted)
         return self._finish(name)
 
     def head(self) -> Block:
@@ -136,14 +137,20 @@ class _Rounder:
             moments, cross = samples.means(self._first_token_worth(name))
             self._round(name, linear, moments, linear.weight @ cross)
 
-    def _round_writer(self, name: str, linear: Any, inputs: Sequence[Tensor], exact: list[Tensor]) -> None:
-        """A linear that adds to the residual should bring it to the float model's, `exact`."""
-        bias = 0 if linear.bias is None else linear.bias
+    def _goal(self, residual: Tensor, output: Tensor) -> Tensor:
+        """A linear that adds to the residual should bring it to the float model's; through a norm it cannot."""
+        return output if self.parts.spec.post_norms else residual + output
+
+    def _round_writer(
+        self, name: str, linear: Any, post_norm: torch.nn.Module, inputs: Sequence[Tensor], goals: list[Tensor]
+    ) -> None:
+        bias, is_normed = 0 if linear.bias is None else linear.bias, self.parts.spec.post_norms
         # The next norm divides a token's error by the token's size.
-        triples = zip(inputs, self.actual, exact, strict=True)
-        samples = _Samples((x, y - start - bias, 1 / _power(y)) for x, start, y in triples)
+        triples = zip(inputs, self.actual, goals, strict=True)
+        samples = _Samples((x, (y if is_normed else y - start) - bias, 1 / _power(y)) for x, start, y in triples)
         self._round(name, linear, *samples.means(self._first_token_worth(name)))
-        self.exact, self.actual = exact, [start + linear(x) for start, x in zip(self.actual, inputs, strict=True)]
+        self.exact = [x + post_norm(y) for x, y in zip(self.exact, goals, strict=True)] if is_normed else goals
+        self.actual = [start + post_norm(linear(x)) for start, x in zip(self.actual, inputs, strict=True)]
 
     def _first_token_worth(self, name: str) -> float:
         return float(self.sensitivity.get(name + FIRST, 0)) if self.methods.guided else 0.0

@@ -1,20 +1,15 @@
 """From samples to windows of tokens."""
 
-from datetime import datetime
-from typing import TypeVar
-
+from pteline.checkpoint.chat import TEMPLATE_DATE
 from pteline.checkpoint.tokenizer import Tokenizer
+from pteline.data.rows import Sample
+from pteline.data.samples import TextSource, spread
 from pteline.errors import InputError
-from pteline.quant.samples import Sample, TextSource
 from pteline.records import Stored
-
-T = TypeVar("T")
 
 WINDOWS_FILE = "windows.json"
 SHORTEST_WINDOW = 8
 
-# Some chat templates print the date, and the same text must give the same tokens on any day.
-TEMPLATE_DATE = datetime(2025, 1, 1)
 # Of a large corpus, only this many characters for each token wanted are tokenized.
 _CHARACTERS_PER_TOKEN = 64
 _PASSAGE_CHARACTERS = 16_384
@@ -26,29 +21,29 @@ class Windows(Stored):
 
     def spread(self, tokens: int) -> list[list[int]]:
         """Windows from all over the text that hold about this many tokens, and at least one."""
-        return _spread(self.windows, max(1, tokens // len(self.windows[0])))
+        return spread(self.windows, max(1, tokens // len(self.windows[0])))
 
 
 def token_windows(samples: list[Sample], tokenizer: Tokenizer, length: int, tokens: int) -> list[list[int]]:
     """Up to `tokens` tokens in windows of `length`, spread evenly over the text. Each starts as the model expects."""
     passages = [passage for sample in samples for passage in _passages(sample)]
     characters = sum(len(str(passage)) for passage in passages)
-    passages = _spread(passages, max(1, len(passages) * tokens * _CHARACTERS_PER_TOKEN // characters))
+    passages = spread(passages, max(1, len(passages) * tokens * _CHARACTERS_PER_TOKEN // characters))
     prefix = tokenizer.text_prefix
     stream = [token for passage in passages for token in _encode(passage, tokenizer)]
     length = min(length, tokens)
     windows = cut(stream, length - len(prefix))
-    return [prefix + window for window in _spread(windows, tokens // length)]
+    return [prefix + window for window in spread(windows, tokens // length)]
 
 
 def check_enough(source: TextSource, tokenizer: Tokenizer) -> None:
     """Refuse text that cannot fill one window, without the cost of the chat template."""
     count = 0
-    for sample in source.samples():
+    for sample in source.samples:
         text = sample if isinstance(sample, str) else " ".join(message["content"] for message in sample)
         if (count := count + len(tokenizer.encode(text[:_PASSAGE_CHARACTERS]))) >= SHORTEST_WINDOW:
             return
-    raise InputError(f"{', '.join(map(str, source.files))}: {_too_short(count)}")
+    raise InputError(f"{source.origin}: {_too_short(count)}")
 
 
 def cut(stream: list[int], length: int) -> list[list[int]]:
@@ -90,7 +85,3 @@ def _encode(sample: Sample, tokenizer: Tokenizer) -> list[int]:
         tokenizer.text_prefix,
     )
     return tokens[len(prefix) :] if tokens[: len(prefix)] == prefix else tokens
-
-
-def _spread(items: list[T], count: int) -> list[T]:
-    return items if count >= len(items) else [items[index * len(items) // count] for index in range(count)]

@@ -68,7 +68,8 @@ def _static_method_objections(method: Method, decode: Method, layers: int) -> li
             (keys.dtype, [1, heads, slots, head_dim])
         ] * layers
 
-    inputs = [(tokens.dtype, [1, length]), (mask.dtype, [1, 1, length, context])]
+    masks = 2 if [tensor.shape for tensor in decode.inputs[2:3]] == [mask.shape] else 1  # Gemma has a window mask
+    inputs = [(tokens.dtype, [1, length]), *[(mask.dtype, [1, 1, length, context])] * masks]
     inputs += [("int32", [1, length]), *caches(context - length)] if length < context else []
     outputs = [(logits.dtype, [1, length, logits.shape[2]]), *caches(length)]
     objections = []

@@ -7,8 +7,9 @@ import numpy
 import torch
 from torch import Tensor
 
+from pteline.errors import InputError
 from pteline.runtime.contracts import check_room
-from pteline.runtime.kv_updaters import Array, KvUpdater, along
+from pteline.runtime.kv_updaters import Array, KvUpdater, SmartMask, along
 
 HIDDEN = -65535.0  # in a float mask
 _TOKEN_AXES = (-1, -2)  # of keys, and of values
@@ -30,19 +31,27 @@ class StaticModel:
     cache_dtype: str = "float32"
     logits_scale: float = 1.0
     logits_zero_point: int = 0
+    takes_window_mask: bool = False
+    window: int | None = None
 
 
-def attention_mask(length: int, context: int, past: slice, dtype: str) -> Array:
+def attention_mask(length: int, context: int, past: slice, dtype: str, window: int | None = None) -> Array:
     """[1, 1, length, context]. The past takes the first columns, and the call's own tokens the last `length`."""
     visible = numpy.zeros((1, 1, length, context), bool)
     visible[..., past] = True
     visible[..., context - length :] = numpy.tri(length, dtype=bool)
+    if window:
+        for row in range(length):
+            seen = numpy.flatnonzero(visible[0, 0, row])
+            visible[..., row, seen[:-window]] = False
     shown, hidden = (0.0, HIDDEN) if dtype == "float32" else (numpy.iinfo(dtype).max, 0)
     return numpy.where(visible, shown, hidden).astype(dtype)
 
 
 class HybridSession:
     def __init__(self, model: StaticModel, updater: type[KvUpdater], use_prefill: bool = True) -> None:
+        if updater is not SmartMask and (model.window or model.context) < model.context:
+            raise InputError(f"This file's window of {model.window} tokens needs the cache in place. Use smart_mask.")
         self.model = model
         self.context = model.context
         self.position = 0
@@ -80,9 +89,10 @@ class HybridSession:
     def _call(self, method: Method, length: int, tokens: list[int]) -> Array:
         model, count = self.model, len(tokens)
         past = self._arranged(self.context - length) if length < self.context else []
+        filled, windows = past[0].filled if past else slice(0), [None, model.window][: 1 + model.takes_window_mask]
         inputs = [
             numpy.array([tokens + [0] * (length - count)], model.token_dtype),
-            attention_mask(length, self.context, past[0].filled if past else slice(0), model.mask_dtype),
+            *(attention_mask(length, self.context, filled, model.mask_dtype, window) for window in windows),
         ]
         if past:
             inputs.append(numpy.arange(self.position, self.position + length, dtype=numpy.int32)[None])

@@ -99,6 +99,8 @@ def static_model(program: Any) -> StaticModel:
         cache_dtype=_DTYPES[keys.dtype()],
         logits_scale=_metadata(program, "get_logits_scale") or 1.0,
         logits_zero_point=_metadata(program, "get_logits_zero_point") or 0,
+        takes_window_mask=decode.input_tensor_meta(2).sizes() == mask.sizes(),
+        window=_metadata(program, "get_sliding_window"),
     )
 
 

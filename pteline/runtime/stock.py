@@ -8,16 +8,13 @@ _PROMPT = "Once upon a time"
 _NEW_TOKENS = 8
 
 
-def tokenizer_problem(tokenizer: Path) -> str | None:
+def stock_token_ids(tokenizer: Path, texts: list[tuple[str, bool]]) -> list[list[int]]:
+    """Each text comes with whether to ask for a BOS token. Raises RuntimeError if the file cannot be used."""
     from pytorch_tokenizers import CppHFTokenizer
 
     theirs = CppHFTokenizer()
-    try:
-        theirs.load(str(tokenizer))
-        theirs.encode(_PROMPT, 0, 0)
-    except RuntimeError as error:
-        return f"ExecuTorch cannot use tokenizer.json ({error}); it reads only BPE tokenizers"
-    return None
+    theirs.load(str(tokenizer))
+    return [theirs.encode(text, int(with_bos), 0) for text, with_bos in texts]
 
 
 def stock_runner_problem(model: Path, tokenizer: Path, session: Session, stop_ids: list[int]) -> str | None:
@@ -25,10 +22,12 @@ def stock_runner_problem(model: Path, tokenizer: Path, session: Session, stop_id
     from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
     from pytorch_tokenizers import CppHFTokenizer
 
-    if problem := tokenizer_problem(tokenizer):
-        return problem
     theirs = CppHFTokenizer()
-    theirs.load(str(tokenizer))
+    try:
+        theirs.load(str(tokenizer))
+        theirs.encode(_PROMPT, 0, 0)
+    except RuntimeError as error:
+        return f"{tokenizer.name} is refused ({error})"
     prompts = ((_PROMPT[:length], theirs.encode(_PROMPT[:length], 0, 0)) for length in range(len(_PROMPT), 0, -1))
     prompt, tokens = next((text, ids) for text, ids in prompts if len(ids) <= session.context // 2)
     session.reset()

@@ -12,12 +12,13 @@ from pteline.backends.precompiled import precompiled
 from pteline.backends.qnn.compiler import Port, compile_options
 from pteline.backends.qnn.graph import LOGITS, MASK, cache_names
 from pteline.backends.qnn.lowering import BINARY_FILE, CONTENTS_FILE, POSITIONS, TOKENS, LoweredShard
-from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY
+from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY, WINDOW_MASK_RUNNERS
 from pteline.checkpoint.tokenizer import TokenSettings
 from pteline.model.spec import ModelSpec
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings
 from pteline.store.bundle import MODEL_FILE
 
+_WINDOW_MASK = "window_mask"
 _BINARY_ALIGNMENT = 256  # the NPU maps a binary where it lies
 
 
@@ -32,7 +33,11 @@ class _Method(nn.Module):
         }
         caches = [cache_names(layer) for layer in range(spec.num_hidden_layers)]
         caches_in_order = [*(cache.keys for cache in caches), *(cache.values for cache in caches)]
-        self.input_names = [tensor for tensor in (TOKENS, MASK, POSITIONS, *caches_in_order) if tensor in self.ports]
+        if spec.model_type in WINDOW_MASK_RUNNERS:
+            # Taken and not read: the runner's window mask cuts only the past, and the graphs work out their own.
+            self.ports[_WINDOW_MASK] = self.ports[MASK]
+        in_order = (TOKENS, MASK, _WINDOW_MASK, POSITIONS, *caches_in_order)
+        self.input_names = [tensor for tensor in in_order if tensor in self.ports]
         self.output_names = [LOGITS, *caches_in_order]
         self.delegates = nn.ModuleList(
             precompiled(
@@ -82,6 +87,8 @@ def assemble(
         "get_kv_io_bit_width": encodings.ranges[cache_names(0).keys].bits if logits else 32,
         **tokens.as_metadata(),
     }
+    if window := spec.smallest_window(max_seq_len):
+        metadata["get_sliding_window"] = window
     edge = to_edge(methods, constant_methods=metadata, compile_config=EdgeCompileConfig(_check_ir_validity=False))
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False),

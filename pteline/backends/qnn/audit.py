@@ -16,8 +16,6 @@ from pteline.evaluation.measurements import EncodingAudit, SharedEncoding
 from pteline.runtime.contracts import DECODE_METHOD, PREFILL_METHOD
 from pteline.runtime.program import read_flatbuffer
 
-_LEADING_INPUTS = ("tokens", "mask", "positions")
-
 
 def audit_encodings(model: Path) -> EncodingAudit:
     places: dict[str, dict[str, str]] = defaultdict(dict)
@@ -60,6 +58,7 @@ def _contract_names(plan: Any) -> dict[int, str]:
     """What the runner takes each of a method's inputs and outputs for, by position."""
     layers = range((len(plan.outputs) - 1) // 2)
     caches = [f"the {kind} cache of layer {layer}" for kind in "KV" for layer in layers]
-    leading = _LEADING_INPUTS[: len(plan.inputs)]
+    shapes = [plan.values[index].val.sizes for index in plan.inputs[:3]]
+    leading = ["tokens", "mask", *(["window mask"] if shapes[2:] == shapes[1:2] else []), "positions"]
     inputs = dict(zip(plan.inputs, [*leading, *caches], strict=False))
     return inputs | dict(zip(plan.outputs, ["logits", *caches], strict=False))

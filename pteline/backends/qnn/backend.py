@@ -1,7 +1,9 @@
 """What Qualcomm's NPU can run, and the jobs that build for it."""
 
+from typing import TYPE_CHECKING
+
 from pteline.backends.protocol import Job
-from pteline.backends.qnn.options import DELEGATE_ID, QnnOptions
+from pteline.backends.qnn.options import DELEGATE_ID, WINDOW_MASK_RUNNERS, QnnOptions
 from pteline.backends.qnn.sdk import find_sdk, load_sdk
 from pteline.backends.qnn.socs import Feature, Soc, first_architecture_with
 from pteline.errors import InputError
@@ -10,12 +12,22 @@ from pteline.quant.encodings import Dtype, Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule, assign_rules, read_recipe, recipe_path
 from pteline.store.bundle import Runner
 
+if TYPE_CHECKING:
+    from pteline.checkpoint.reader import Checkpoint
+
 _PACKAGE = "pteline.backends.qnn"
 _BLOCK_MULTIPLE = 16
 _ARITHMETIC: dict[str, Dtype] = {"static16": "uint16", "static8": "uint8", "float16": "float16"}
 _FEATURE_WORDS = {"kv16": "a 16-bit KV cache", "block_quantization": "block quantization", "fp16": "float16"}
 # The runner has chat templates built in, and picks one by a model's name.
-_RUNNER_TEMPLATES = {"<|start_header_id|>": "llama3", "<|im_start|>": "smollm2_135m"}
+_RUNNER_TEMPLATES = {
+    "<|start_header_id|>": "llama3",
+    "<start_of_turn>": "gemma",
+    "<|start_of_role|>": "granite",
+    "<|end|>": "phi_4_mini",
+    "<|im_start|>": "smollm2_135m",
+}
+_RUNNER_CHATML = {"qwen2": "qwen3", "qwen3": "qwen3", "smollm3": "smollm3"}
 
 
 class Qnn:
@@ -33,6 +45,12 @@ class Qnn:
     def load_tools(self) -> None:
         load_sdk()
 
+    def check_options(self, spec: ModelSpec, options: QnnOptions) -> None:
+        if options.kv_updater != "smart_mask" and (window := spec.smallest_window(options.context)):
+            raise InputError(
+                f"kv_updater: the model's window of {window} tokens needs the cache to stay in place. Use smart_mask."
+            )
+
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: QnnOptions) -> Encodings:
         if recipe.activations not in _ARITHMETIC:
             raise InputError(f"the NPU has no `activations: {recipe.activations}`. Use {', '.join(_ARITHMETIC)}.")
@@ -40,7 +58,10 @@ class Qnn:
         if recipe.kv_bits and (is_float or (recipe.kv_bits == 16 and arithmetic == "uint8")):
             raise InputError(f"kv_bits: {recipe.kv_bits} does not go with {recipe.activations} activations. Remove it.")
         self._check_chip(recipe, options.chip)
-        chosen = {part.name: self.grid(part, rule, recipe) for part, rule in assign_rules(recipe, spec).items()}
+        chosen = {
+            part.name: self.grid(part, rule, recipe)
+            for part, rule in assign_rules(recipe, spec, _BLOCK_MULTIPLE).items()
+        }
         return Encodings(
             weights={name: grid for name, grid in chosen.items() if grid},
             rotated=True,
@@ -107,8 +128,12 @@ class Qnn:
     def measure_job(self, options: QnnOptions) -> Job:
         return Job(f"{_PACKAGE}.validation:measure", {"kv_updater": options.kv_updater})
 
-    def runner(self, options: QnnOptions, chat_template: str | None) -> Runner:
-        version = next((name for mark, name in _RUNNER_TEMPLATES.items() if mark in (chat_template or "")), "llama2")
+    def runner(self, options: QnnOptions, checkpoint: "Checkpoint") -> Runner:
+        family, template = checkpoint.spec.model_type, checkpoint.chat_template or ""
+        version = next((name for mark, name in _RUNNER_TEMPLATES.items() if mark in template), "llama2")
+        if version == "smollm2_135m":
+            version = _RUNNER_CHATML.get(family, version)
+        version = WINDOW_MASK_RUNNERS.get(family, version)
         command = (
             f"./qnn_llama_runner --decoder_model_version {version} --model_path model.pte "
             f"--tokenizer_path tokenizer.json --seq_len {options.context} "

@@ -178,7 +178,7 @@ def _encoded(wire: Wire) -> tuple[str, str, dict[str, Any]]:
     """QNN's data type, kind of encoding and the encoding's fields."""
     grid = wire.encoding
     if grid is None:
-        return "INT_32" if wire.is_index else "FLOAT_32", "UNDEFINED", {}
+        return "BOOL_8" if wire.is_flag else "INT_32" if wire.is_index else "FLOAT_32", "UNDEFINED", {}
     if not isinstance(grid, ChannelScales):
         return f"UFIXED_POINT_{grid.bits}", "SCALE_OFFSET", {"scale": grid.scale, "offset": -grid.zero_point}
     pairs = numpy.zeros(len(grid.scales), dtype=[("scale", numpy.float32), ("offset", numpy.int32)])

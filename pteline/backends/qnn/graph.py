@@ -1,7 +1,7 @@
 """The decoder as the NPU runs it, written once against `Ops`. One kind of `Ops` simulates it, another compiles it.
 
 Every tensor is [1, 1, tokens, channels], linears are 1x1 convolutions, and attention is split by head, which is the
-form that the NPU runs fastest. Norms have no weights: rotation has folded them into the linears.
+form that the NPU runs fastest. Rotation has folded the weight of each norm before a linear into that linear.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pteline.model.rope import cos_sin, frequencies
-from pteline.model.spec import FINAL_NORM, HEAD, ModelSpec, layer_name
+from pteline.model.spec import FINAL_NORM, HEAD, Attention, ModelSpec, Rope, layer_name
 
 T = TypeVar("T")
 
@@ -57,6 +57,14 @@ class Ops(Protocol[T]):
 
     def normalize(self, name: str, x: T) -> T: ...
 
+    def norm_weight(self, part: str) -> Tensor: ...
+
+    def scale(self, name: str, x: T, factors: Tensor) -> T:
+        """Times a constant: one for each channel, or one for all."""
+
+    def hide(self, mask: T, positions: T | None, limits: Tensor) -> T:
+        """Hides a column from a token whose position has reached the limit. Without positions, all are 0."""
+
     def add(self, name: str, a: T, b: T) -> T: ...
 
     def multiply(self, name: str, a: T, b: T) -> T: ...
@@ -64,6 +72,10 @@ class Ops(Protocol[T]):
     def matmul(self, name: str, a: T, b: T) -> T: ...
 
     def sigmoid(self, name: str, x: T) -> T: ...
+
+    def tanh(self, name: str, x: T) -> T: ...
+
+    def gelu(self, name: str, x: T) -> T: ...
 
     def softmax(self, name: str, x: T) -> T: ...
 
@@ -91,6 +103,9 @@ class Placement(Generic[T]):
     signed_sin: T
 
 
+Placements = Mapping[Attention, Placement[T]]
+
+
 def residual_name(layer: int) -> str:
     """The input of a layer, and so the edge between two shards."""
     return f"residual.{layer}"
@@ -100,69 +115,114 @@ def cache_names(layer: int) -> Cache[str]:
     return Cache(f"{layer_name(layer)}.attn.k_cache", f"{layer_name(layer)}.attn.v_cache")
 
 
-def place(ops: Ops[T], spec: ModelSpec, context: int, mask: T, positions: T | None) -> Placement[T]:
-    """Each shard looks the angles up in its own copy of the tables, so nothing but the residual crosses an edge."""
-    cos, sin = (table.view(context, -1) for table in cos_sin(frequencies(spec), torch.arange(context)))
-    signs = torch.tensor([-1.0, 1.0]).repeat_interleave(spec.head_dim // 2)
-    return Placement(mask, ops.rows(ROPE, cos, positions), ops.rows(ROPE, sin * signs, positions))
+def place(
+    ops: Ops[T], spec: ModelSpec, layers: range, length: int, context: int, mask: T, positions: T | None
+) -> Placements[T]:
+    """Each shard works these out for itself, so nothing but the residual crosses an edge."""
+    kinds = list(dict.fromkeys(spec.attention[index] for index in layers))
+    ropes = dict.fromkeys(kind.rope for kind in kinds)
+    angles = {rope: _angles(ops, rope, spec.head_dim, context, positions) for rope in ropes}
+    windows = dict.fromkeys(kind.window_within(context) for kind in kinds)
+    masks = {w: _windowed(ops, w, length, context, mask, positions) if w else mask for w in windows}
+    return {kind: Placement(masks[kind.window_within(context)], *angles[kind.rope]) for kind in kinds}
+
+
+def _angles(ops: Ops[T], rope: Rope | None, head_dim: int, context: int, positions: T | None) -> tuple[T, T]:
+    cos, sin = (table.view(context, -1) for table in cos_sin(frequencies(rope, head_dim), torch.arange(context)))
+    signs = torch.tensor([-1.0, 1.0]).repeat_interleave(head_dim // 2)
+    return ops.rows(ROPE, cos, positions), ops.rows(ROPE, sin * signs, positions)
+
+
+def _windowed(ops: Ops[T], window: int, length: int, context: int, mask: T, positions: T | None) -> T:
+    """Under smart_mask a column of the past holds the position of its number. The call's own tokens are a band."""
+    rows = length if window < length else 1
+    past, own = torch.arange(context - length) + window, torch.full((rows, length), context).triu(1 - window)
+    return ops.hide(mask, positions, torch.cat([past.expand(rows, -1), own], 1))
 
 
 def run_layers(
-    ops: Ops[T], spec: ModelSpec, layers: range, x: T, placement: Placement[T], past: Sequence[Cache[T]]
+    ops: Ops[T], spec: ModelSpec, layers: range, x: T, placements: Placements[T], past: Sequence[Cache[T]]
 ) -> tuple[T, list[Cache[T]]]:
     """From tokens or a residual to logits or a residual, and each layer's new keys and values. `past` may be empty."""
     if layers.start == 0:
         x = ops.embed(residual_name(0), x)
     caches = []
     for number, index in enumerate(layers):
-        x, cache = run_layer(ops, spec, index, x, placement, past[number] if past else None)
+        x, cache = run_layer(ops, spec, index, x, placements, past[number] if past else None)
         caches.append(cache)
-    return run_head(ops, x) if layers.stop == spec.num_hidden_layers else x, caches
+    return run_head(ops, spec, x) if layers.stop == spec.num_hidden_layers else x, caches
 
 
-def run_head(ops: Ops[T], x: T) -> T:
-    return ops.linear(LOGITS, ops.normalize(FINAL_NORM, x), HEAD)
+def run_head(ops: Ops[T], spec: ModelSpec, x: T) -> T:
+    normed, cap = ops.normalize(FINAL_NORM, x), spec.final_logit_softcapping
+    if not cap:
+        return ops.linear(LOGITS, normed, HEAD)
+    uncapped = ops.linear(f"{HEAD}.uncapped", normed, HEAD, Cut(factor=1 / cap))
+    return ops.scale(LOGITS, ops.tanh(f"{HEAD}.tanh", uncapped), torch.tensor([cap]))
 
 
 def run_layer(
-    ops: Ops[T], spec: ModelSpec, index: int, x: T, placement: Placement[T], past: Cache[T] | None
+    ops: Ops[T], spec: ModelSpec, index: int, x: T, placements: Placements[T], past: Cache[T] | None
 ) -> tuple[T, Cache[T]]:
-    attn, mlp = f"{layer_name(index)}.attn", f"{layer_name(index)}.mlp"
+    attn, mlp, placement = f"{layer_name(index)}.attn", f"{layer_name(index)}.mlp", placements[spec.attention[index]]
     attended, cache = _attention(ops, spec, index, ops.normalize(f"{attn}.norm", x), placement, past)
-    x = ops.add(f"{attn}.residual", x, ops.linear(f"{attn}.o_proj", attended, f"{attn}.o_proj"))
+    added = ops.linear(f"{attn}.o_proj", attended, f"{attn}.o_proj")
+    x = ops.add(f"{attn}.residual", x, _post_norm(ops, attn, added) if spec.post_norms else added)
     normed = ops.normalize(f"{mlp}.norm", x)
     # In a few layers a few channels reach thousands on the first token, and would leave the others two or three steps
     # of a 16-bit range. They go through a small MLP of their own.
     loud = ops.outliers.get(mlp, [])
-    ordinary = _mlp(ops, mlp, mlp, normed, Cut(silenced=loud), WHOLE)
+    added = _mlp(ops, spec, mlp, mlp, normed, Cut(silenced=loud), WHOLE)
     if loud:
-        x = ops.add(f"{mlp}.residual", x, ordinary)
-    last = _mlp(ops, f"{mlp}.outliers", mlp, normed, Cut(loud), Cut(columns=loud)) if loud else ordinary
-    return ops.add(residual_name(index + 1), x, last), cache
+        ordinary, added = added, _mlp(ops, spec, f"{mlp}.outliers", mlp, normed, Cut(loud), Cut(columns=loud))
+        if spec.post_norms:
+            added = ops.add(f"{mlp}.sum", ordinary, added)
+        else:
+            x = ops.add(f"{mlp}.residual", x, ordinary)
+    return ops.add(residual_name(index + 1), x, _post_norm(ops, mlp, added) if spec.post_norms else added), cache
 
 
-def _mlp(ops: Ops[T], name: str, mlp: str, x: T, inward: Cut, outward: Cut) -> T:
+def _post_norm(ops: Ops[T], half: str, x: T) -> T:
+    name = f"{half}.post_norm"
+    return ops.scale(name, ops.normalize(f"{name}.unit", x), ops.norm_weight(name))
+
+
+def _mlp(ops: Ops[T], spec: ModelSpec, name: str, mlp: str, x: T, inward: Cut, outward: Cut) -> T:
     gate, up = (ops.linear(f"{name}.{part}", x, f"{mlp}.{part}", inward) for part in ("gate_proj", "up_proj"))
-    silu = ops.multiply(f"{name}.silu", gate, ops.sigmoid(f"{name}.sigmoid", gate))
-    return ops.linear(f"{name}.down_proj", ops.multiply(f"{name}.gated", silu, up), f"{mlp}.down_proj", outward)
+    if spec.activation == "silu":
+        opened = ops.multiply(f"{name}.silu", gate, ops.sigmoid(f"{name}.sigmoid", gate))
+    else:
+        opened = ops.gelu(f"{name}.gelu", gate)
+    return ops.linear(f"{name}.down_proj", ops.multiply(f"{name}.gated", opened, up), f"{mlp}.down_proj", outward)
 
 
 def _attention(
     ops: Ops[T], spec: ModelSpec, index: int, x: T, placement: Placement[T], past: Cache[T] | None
 ) -> tuple[T, Cache[T]]:
     attn, names, width = f"{layer_name(index)}.attn", cache_names(index), spec.head_dim
+    cap = spec.attn_logit_softcapping
 
     def project(name: str, part: str, head: int, factor: float = 1.0) -> T:
-        return ops.linear(name, x, f"{attn}.{part}", Cut(slice(head * width, (head + 1) * width), factor=factor))
+        rows = slice(head * width, (head + 1) * width)
+        if part == "v" or not spec.qk_norm:
+            return ops.linear(name, x, f"{attn}.{part}_proj", Cut(rows, factor=factor))
+        unit = ops.normalize(f"{name}.unit", ops.linear(f"{name}.raw", x, f"{attn}.{part}_proj", Cut(rows)))
+        return ops.scale(name, unit, ops.norm_weight(f"{attn}.{part}_norm") * factor)
+
+    def score(name: str, query: T, key: T) -> T:
+        if not cap:
+            return ops.matmul(f"{name}.scores", query, key)
+        bounded = ops.tanh(f"{name}.tanh", ops.matmul(f"{name}.uncapped", query, key))
+        return ops.scale(f"{name}.scores", bounded, torch.tensor([cap]))
 
     def rotate(name: str, head: T) -> T:
         swapped = ops.concat(ops.split(head, 2, axis=3)[::-1], axis=3)
         return ops.add(name, ops.multiply(name, head, placement.cos), ops.multiply(name, swapped, placement.signed_sin))
 
     heads = range(spec.num_key_value_heads)
-    turned = [rotate(f"{attn}.k", project(f"{attn}.k", "k_proj", head)) for head in heads]
+    turned = [rotate(f"{attn}.k", project(f"{attn}.k", "k", head)) for head in heads]
     keys = [ops.transpose(ops.convert(names.keys, key)) for key in turned]
-    values = [ops.convert(names.values, project(f"{attn}.v", "v_proj", head)) for head in heads]
+    values = [ops.convert(names.values, project(f"{attn}.v", "v", head)) for head in heads]
     new = Cache(ops.concat(keys, axis=1), ops.concat(values, axis=1))
     if past:
         keys = [ops.concat(pair, axis=3) for pair in zip(ops.split(past.keys, len(heads), 1), keys, strict=True)]
@@ -171,7 +231,7 @@ def _attention(
     attended = []
     for head in range(spec.num_attention_heads):
         name, group = f"{attn}.heads.{head}", head * len(heads) // spec.num_attention_heads
-        query = rotate(f"{name}.q", project(f"{name}.q", "q_proj", head, factor=width**-0.5))
-        masked = ops.add(f"{name}.masked", ops.matmul(f"{name}.scores", query, keys[group]), placement.mask)
+        query = rotate(f"{name}.q", project(f"{name}.q", "q", head, factor=width**-0.5 / (cap or 1)))
+        masked = ops.add(f"{name}.masked", score(name, query, keys[group]), placement.mask)
         attended.append(ops.matmul(f"{attn}.attended", ops.softmax(f"{name}.softmax", masked), values[group]))
     return ops.concat(attended, axis=3), new

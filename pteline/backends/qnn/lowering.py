@@ -62,13 +62,13 @@ def record_graph(parts: QuantizedParts, layers: range, length: int, context: int
 
     x = feed(residual_name(layers.start), 1, 1, length, spec.hidden_size) if layers.start else feed(TOKENS, 1, length)
     mask, width = feed(MASK, 1, 1, length, context), context - length
-    placement = place(ops, spec, context, mask, feed(POSITIONS, 1, length) if width else None)
+    placements = place(ops, spec, layers, length, context, mask, feed(POSITIONS, 1, length) if width else None)
     heads, names = spec.num_key_value_heads, [cache_names(layer) for layer in layers]
     past = [
         Cache(feed(name.keys, 1, heads, spec.head_dim, width), feed(name.values, 1, heads, width, spec.head_dim))
         for name in (names if width else [])
     ]
-    x, caches = run_layers(ops, spec, layers, x, placement, past)
+    x, caches = run_layers(ops, spec, layers, x, placements, past)
     is_last = layers.stop == spec.num_hidden_layers
     outputs = {LOGITS: ops.reshape(x, *x.shape[1:])} if is_last else {residual_name(layers.stop): x}
     for name, cache in zip(names, caches, strict=True):

@@ -13,6 +13,7 @@ from pteline.backends.qnn.graph import WHOLE, Cut
 from pteline.model.spec import EMBEDDING
 from pteline.quant.encodings import BLOCK_MULTIPLES, StaticEncoding
 from pteline.quant.simulation import QuantizedParts
+from pteline.runtime.hybrid import HIDDEN
 
 Array = numpy.ndarray[Any, Any]
 
@@ -32,6 +33,7 @@ class Wire:
     encoding: StaticEncoding | ChannelScales | None = None
     data: Array | None = None  # of a constant
     is_index: bool = False
+    is_flag: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,25 @@ class Recorder:
         epsilon = numpy.float32(self.parts.spec.rms_norm_eps)
         return self._emit("RmsNorm", inputs, x.shape, grid, epsilon=epsilon, axes=numpy.array([3], numpy.uint32))
 
+    def norm_weight(self, part: str) -> Tensor:
+        return self.parts.weight(part)
+
+    def scale(self, name: str, x: Wire, factors: Tensor) -> Wire:
+        grid = self.encoding(name)
+        own = grid and StaticEncoding.spanning(float(factors.min()), float(factors.max()), grid.bits, 1e-20)
+        return self.multiply(name, x, _constant(factors.view(1, 1, 1, -1), own))
+
+    def hide(self, mask: Wire, positions: Wire | None, limits: Tensor) -> Wire:
+        if positions is None:
+            seen = Wire(mask.shape, data=(limits > 0).numpy(), is_flag=True)
+        else:
+            column, seen = Wire((1, 1, mask.shape[2], 1), is_index=True), Wire(mask.shape, is_flag=True)
+            table = Wire((1, 1, *limits.shape), data=limits.int().numpy(), is_index=True)
+            self.nodes += [Node("Reshape", [positions], [column]), Node("ElementWiseLess", [column, table], [seen])]
+        grid = mask.encoding if isinstance(mask.encoding, StaticEncoding) else None
+        hidden = _constant(torch.full((1, 1, 1, 1), HIDDEN), grid)
+        return self._emit("ElementWiseSelect", [seen, mask, hidden], mask.shape, grid)
+
     def add(self, name: str, a: Wire, b: Wire) -> Wire:
         return self._emit("ElementWiseAdd", [a, b], a.shape, self.encoding(name))
 
@@ -135,6 +156,12 @@ class Recorder:
 
     def sigmoid(self, name: str, x: Wire) -> Wire:
         return self._emit("Sigmoid", [x], x.shape, self.encoding(name))
+
+    def tanh(self, name: str, x: Wire) -> Wire:
+        return self._emit("Tanh", [x], x.shape, self.encoding(name))
+
+    def gelu(self, name: str, x: Wire) -> Wire:
+        return self._emit("Gelu", [x], x.shape, self.encoding(name))
 
     def softmax(self, name: str, x: Wire) -> Wire:
         return self._emit("Softmax", [x], x.shape, self.encoding(name), axis=numpy.uint32(3))

@@ -11,6 +11,8 @@ from pteline.runtime.contracts import DECODE_METHOD, PREFILL_METHOD
 
 DELEGATE_ID = "QnnBackend"
 OPTIONS_KEY = "qnn_compile_spec"
+# The families to which the runner passes a second mask, and its names for them.
+WINDOW_MASK_RUNNERS = {"gemma2": "gemma2", "gemma3_text": "gemma3"}
 
 
 class QnnOptions(TargetOptions):

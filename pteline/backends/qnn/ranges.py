@@ -39,7 +39,7 @@ class _Observer:
         self.extremes: dict[str, tuple[float, float]] = {}
 
     def __call__(self, name: str, x: Tensor) -> Tensor:
-        if name.endswith((".scores", ".softmax", ".sigmoid")):
+        if name.endswith((".scores", ".softmax", ".sigmoid", ".tanh")):
             self.extremes[name] = (0.0, 0.0)  # their ranges are not measured
             return x
         low, high = map(float, (x.amax(-1) if name.endswith(".masked") else x).aminmax())
@@ -106,6 +106,8 @@ def _ranges(observer: _Observer) -> dict[str, StaticEncoding]:
         kind = name.rpartition(".")[2]
         if kind in ("softmax", "sigmoid"):  # the NPU's kernels fix this range
             ranges[name] = StaticEncoding(bits=bits, scale=2.0**-bits, zero_point=0)
+        elif kind == "tanh":
+            ranges[name] = StaticEncoding(bits=bits, scale=2.0 ** (1 - bits), zero_point=2 ** (bits - 1))
         elif kind in ("k", "v", "k_cache", "v_cache"):  # a product's second operand must be symmetric
             ranges[name] = _symmetric(max(-low, high), observer.bits_of(name))
         elif kind in ("scores", "masked"):
@@ -120,9 +122,7 @@ def _ranges(observer: _Observer) -> dict[str, StaticEncoding]:
 
 
 def _spanning(low: float, high: float, bits: int) -> StaticEncoding:
-    low, high = min(low, 0.0), max(high, 0.0)
-    scale = float(numpy.float32(max(high - low, _SMALLEST_SPAN) / (2**bits - 1)))
-    return StaticEncoding(bits=bits, scale=scale, zero_point=round(-low / scale))
+    return StaticEncoding.spanning(low, high, bits, _SMALLEST_SPAN)
 
 
 def _symmetric(reach: float, bits: int) -> StaticEncoding:

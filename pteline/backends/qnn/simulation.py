@@ -67,6 +67,16 @@ class Simulator:
     def normalize(self, name: str, x: Tensor) -> Tensor:
         return self.round(name, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.parts.spec.rms_norm_eps))
 
+    def norm_weight(self, part: str) -> Tensor:
+        return self._read(part)[0]
+
+    def scale(self, name: str, x: Tensor, factors: Tensor) -> Tensor:
+        return self.round(name, x * factors)
+
+    def hide(self, mask: Tensor, positions: Tensor | None, limits: Tensor) -> Tensor:
+        reached = limits <= (0 if positions is None else positions.view(-1, 1))
+        return self.round(MASK, mask.masked_fill(reached, HIDDEN))
+
     def add(self, name: str, a: Tensor, b: Tensor) -> Tensor:
         return self.round(name, a + b)
 
@@ -78,6 +88,12 @@ class Simulator:
 
     def sigmoid(self, name: str, x: Tensor) -> Tensor:
         return self.round(name, x.sigmoid())
+
+    def tanh(self, name: str, x: Tensor) -> Tensor:
+        return self.round(name, x.tanh())
+
+    def gelu(self, name: str, x: Tensor) -> Tensor:
+        return self.round(name, functional.gelu(x, approximate="tanh"))
 
     def softmax(self, name: str, x: Tensor) -> Tensor:
         return self.round(name, x.softmax(-1))
@@ -107,14 +123,13 @@ def simulate(
     """Run windows with one layer in memory at a time. The result gives the logits of a window at some positions."""
     spec = ops.parts.spec
     residuals = [ops.embed(residual_name(0), torch.tensor([window])) for window in windows]
-    placements = {
-        length: place(ops, spec, length, ops.convert(MASK, torch.full((length, length), HIDDEN).triu(1)), None)
-        for length in set(map(len, windows))
-    }
-    for index in range(spec.num_hidden_layers):
+    layers, lengths = range(spec.num_hidden_layers), set(map(len, windows))
+    masks = {length: ops.convert(MASK, torch.full((1, 1, length, length), HIDDEN).triu(1)) for length in lengths}
+    placements = {length: place(ops, spec, layers, length, length, mask, None) for length, mask in masks.items()}
+    for index in layers:
         ops.forget()
         for number, x in enumerate(residuals):
             residuals[number], _ = run_layer(ops, spec, index, x, placements[x.shape[2]], None)
         on_layer(index + 1, spec.num_hidden_layers)
     ops.forget()
-    return lambda number, positions: run_head(ops, residuals[number][:, :, positions])[0, 0]
+    return lambda number, positions: run_head(ops, spec, residuals[number][:, :, positions])[0, 0]

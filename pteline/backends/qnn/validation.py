@@ -11,13 +11,13 @@ from pteline.backends.qnn.sdk import load_sdk
 from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulator_of
 from pteline.backends.qnn.spot_check import SpotCheck, answer_length, on_one_core, shared_length, spot_check
 from pteline.checkpoint.reader import Checkpoint
-from pteline.checkpoint.tokenizer import TOKENIZER_FILE
 from pteline.evaluation.answers import ANSWERS_FILE, STORY_PROMPT, FloatAnswers
 from pteline.evaluation.checks import agrees_in_snr, no_problems
 from pteline.evaluation.ladder import LogitsOf, compare, reference_logits, streamed
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements, Score
 from pteline.evaluation.metrics import Scorer, Window
 from pteline.evaluation.reference import read_reference
+from pteline.evaluation.token_probes import tokenizer_check
 from pteline.model.decoder import Parts
 from pteline.model.spec import ModelSpec, parameter_count
 from pteline.process.progress import report_progress
@@ -26,7 +26,6 @@ from pteline.runtime.kernels import load_kernels
 from pteline.runtime.kv_updaters import UPDATERS
 from pteline.runtime.program import ProgramSummary, summarize
 from pteline.runtime.session import load_program, static_model
-from pteline.runtime.stock import tokenizer_problem
 from pteline.store.bundle import MODEL_FILE
 
 _EMULATOR_NOTE = (
@@ -60,8 +59,7 @@ def measure(
     load_kernels()  # before Qualcomm's libraries; see load_sdk
     program = summarize(model / MODEL_FILE)
     checks = _file_checks(model / MODEL_FILE, program, twin and twin / MODEL_FILE)
-    problem = tokenizer_problem(checkpoint.folder / TOKENIZER_FILE)
-    checks.append(no_problems("tokenizer", [problem] if problem else [], "ExecuTorch reads the tokenizer", "tokenizer"))
+    checks.append(tokenizer_check(reference))
     load_sdk()
     with on_one_core():
         graphs = static_model(load_program((twin or model) / MODEL_FILE))

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 
 from pteline.backends.precompiled import precompiled
 from pteline.backends.xnnpack.aliasing import write_with_aliases
+from pteline.backends.xnnpack.attention import attentions_of
 from pteline.backends.xnnpack.backend import Xnnpack
-from pteline.backends.xnnpack.delegates import named_bytes
+from pteline.backends.xnnpack.delegates import DATA_ALIGNMENT, named_bytes
 from pteline.backends.xnnpack.lowering import DATA_FOLDER, PIECES_FILE, LoweredPiece, LoweredShard
 from pteline.backends.xnnpack.parts import XnnpackParts
 from pteline.backends.xnnpack.pieces import Piece, pieces_of
 from pteline.checkpoint.tokenizer import TokenSettings
+from pteline.model.decoder import window_mask
 from pteline.model.rope import cos_sin, frequencies
 from pteline.model.spec import EMBEDDING_MIX, ModelSpec
 from pteline.runtime.kernels import load_kernels
 from pteline.store.bundle import MODEL_FILE
-
-_DATA_ALIGNMENT = 16
 
 
 class _PieceCall(nn.Module):
@@ -42,7 +42,7 @@ class _PieceCall(nn.Module):
 
         data = NamedDataStore()
         for key in (key for key in lowered.data_keys if key not in aliased):
-            data.add_named_data(key, FileBackedData(str(shard / DATA_FOLDER / key)), _DATA_ALIGNMENT)
+            data.add_named_data(key, FileBackedData(str(shard / DATA_FOLDER / key)), DATA_ALIGNMENT)
         program = (shard / lowered.program_file).read_bytes()
         self.delegate = precompiled(
             Xnnpack.delegate_id, program, make_results, named_data=data.get_named_data_store_output()
@@ -53,20 +53,15 @@ class _PieceCall(nn.Module):
         return [results[index] for index in self.results]
 
 
-class _CachedAttention(nn.Module):
-    def __init__(self, spec: ModelSpec, context: int) -> None:
-        super().__init__()
-        shape = (1, context, spec.num_key_value_heads, spec.head_dim)
-        # Only the shapes are exported, and memory that is never written costs nothing.
-        self.k_cache = nn.Buffer(torch.empty(shape))
-        self.v_cache = nn.Buffer(torch.empty(shape))
+class _Angles(nn.Module):
+    """Computing the angles, not looking them up, leaves no table for a position to overrun."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
-        # update_cache refuses to write past the cache. That is the only guard that the stock runner has, since it
-        # takes a chunk shorter than the context to mean a ring cache.
-        torch.ops.llama.update_cache(k, self.k_cache, start)
-        torch.ops.llama.update_cache(v, self.v_cache, start)
-        return torch.ops.llama.custom_sdpa(q, self.k_cache, self.v_cache, start, None, 0.0, True)
+    def __init__(self, channel_frequencies: Tensor) -> None:
+        super().__init__()
+        self.frequencies = nn.Buffer(channel_frequencies)
+
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return cos_sin(self.frequencies, positions)
 
 
 class _Forward(nn.Module):
@@ -75,23 +70,29 @@ class _Forward(nn.Module):
         spec = parts.spec
         self.embedding = parts.embedding()
         self.has_entry = int(parts.has(EMBEDDING_MIX))
-        self.frequencies = nn.Buffer(frequencies(spec))
+        ropes = list(dict.fromkeys(layer.rope for layer in spec.attention))
+        self.ropes = nn.ModuleList(_Angles(frequencies(rope, spec.head_dim)) for rope in ropes)
+        self.rope_numbers = [ropes.index(layer.rope) for layer in spec.attention]
+        self.context = context
         self.calls = nn.ModuleList(calls)
-        self.attentions = nn.ModuleList(_CachedAttention(spec, context) for _ in range(spec.num_hidden_layers))
+        self.attentions = nn.ModuleList(attentions := attentions_of(spec, context))
+        self.windows = list(dict.fromkeys(attention.window for attention in attentions))
 
     def forward(self, tokens: Tensor, position: Tensor) -> Tensor:
         start = position[0].item()
         first, *middle, last, head = self.calls[self.has_entry :]
         *attentions, final_attention = self.attentions
-        # Computing the angles, not looking them up, leaves no table for a position to overrun.
-        cos, sin = cos_sin(self.frequencies, torch.arange(tokens.shape[1]) + position)
+        positions = torch.arange(tokens.shape[1]) + position
+        tables = [rope(positions) for rope in self.ropes]
+        angles = [tables[number] for number in self.rope_numbers]
+        masks = {window: window and window_mask(positions, self.context, window) for window in self.windows}
         x = self.embedding(tokens)
         if self.has_entry:
             (x,) = self.calls[0](x)
-        q, k, v = first(x, cos, sin)
-        for attention, call in zip(attentions, middle, strict=True):
-            x, q, k, v = call(x, attention(q, k, v, start), cos, sin)
-        (x,) = last(x, final_attention(q, k, v, start))
+        q, k, v = first(x, *angles[0])
+        for attention, call, following in zip(attentions, middle, angles[1:], strict=True):
+            x, q, k, v = call(x, attention(q, k, v, start, masks), *following)
+        (x,) = last(x, final_attention(q, k, v, start, masks))
         return head(x[:, -1])[0]
 
 

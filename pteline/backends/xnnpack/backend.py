@@ -1,6 +1,6 @@
 """What XNNPACK can run, and the jobs that build for it."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pteline.backends.protocol import Job, TargetOptions
 from pteline.errors import InputError
@@ -8,6 +8,9 @@ from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX, ModelSp
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule, assign_rules
 from pteline.store.bundle import Runner
+
+if TYPE_CHECKING:
+    from pteline.checkpoint.reader import Checkpoint
 
 _GROUP_MULTIPLE = 32
 _MIX = WeightEncoding(bits=8)
@@ -60,6 +63,9 @@ class Xnnpack:
         scale_dtype: Literal["bfloat16", "float16"] = "bfloat16" if part.kind == "linear" else "float16"
         return WeightEncoding(bits=rule.bits, group_size=group_size, scale_dtype=scale_dtype)
 
+    def check_options(self, spec: ModelSpec, options: TargetOptions) -> None:
+        """Every family runs with any options."""
+
     def can_run(self, grid: WeightEncoding, options: TargetOptions) -> bool:
         return True
 
@@ -67,7 +73,9 @@ class Xnnpack:
         return 1
 
     def overhead_bytes(self, spec: ModelSpec, options: TargetOptions) -> int:
-        return 12_000 + 14_000 * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
+        extras = spec.qk_norm + spec.post_norms + (spec.activation != "silu") + bool(spec.attn_logit_softcapping)
+        each_layer = 14_000 + 4_000 * extras
+        return 12_000 + each_layer * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
 
     def shard_budget(self, options: TargetOptions) -> int:
         # Shards leave no trace in the file. Each repeats some compiling, so they are only as small as resuming needs.
@@ -93,8 +101,9 @@ class Xnnpack:
     def measure_job(self, options: TargetOptions) -> Job:
         return Job("pteline.backends.xnnpack.validation:measure", {"prefill_ar_len": options.chunk})
 
-    def runner(self, options: TargetOptions, chat_template: str | None) -> Runner:
+    def runner(self, options: TargetOptions, checkpoint: "Checkpoint") -> Runner:
         command = f"llama_main --model_path=model.pte --tokenizer_path=tokenizer.json --seq_len={options.context}"
+        command += " --num_bos=1" if checkpoint.adds_bos else ""
         return Runner(name="TextLLMRunner", release="1.5", command=f"{command} --prompt='Once upon a time'")
 
 

@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from pteline.backends.xnnpack.parts import DynamicLinear
 from pteline.errors import PtelineError
 
+DATA_ALIGNMENT = 16
+
 _SHA256 = re.compile(rb"[0-9a-f]{64}")
 
 
@@ -110,7 +112,7 @@ def _constants(module: nn.Module) -> list[tuple[str, bytes]]:
 
 
 def named_bytes(tensor: Tensor, prefix: str = "") -> tuple[str, bytes]:
-    content = tensor.contiguous().view(torch.uint8).numpy().tobytes()
+    content = tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
     return prefix + hashlib.sha256(content).hexdigest(), content
 
 

@@ -1,12 +1,14 @@
 """The decoder's parts, spelled so that XNNPACK's partitioner takes all of them with a dynamic token count."""
 
+import math
+
 import torch
 import torchao.quantization.quant_primitives as affine
 from torch import Tensor, nn
 from torch.nn import functional
 
 from pteline.model.rope import QuarterTurn
-from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_COMMON
+from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_COMMON, feeds_linears
 from pteline.quant.encodings import WeightEncoding
 from pteline.quant.simulation import QuantizedParts
 
@@ -57,6 +59,18 @@ class ProductQuarterTurn(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.matrix)
+
+
+class SigmoidGelu(nn.Module):
+    """The tanh form of GELU, spelled out because XNNPACK's own operator computes the other form."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        slope = 2 * math.sqrt(2 / math.pi)
+        self.linear, self.cubic = nn.Buffer(torch.tensor([slope])), nn.Buffer(torch.tensor([0.044715 * slope]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(x * (x * x * self.cubic + self.linear))
 
 
 class QuantizedEmbedding(nn.Module):
@@ -116,7 +130,11 @@ class XnnpackParts(QuantizedParts):
         return DynamicLinear(*read(name), self.bias(name), encoding)
 
     def norm(self, name: str) -> nn.Module:
-        return ProductRmsNorm(self.weight(name), self.spec.rms_norm_eps, is_folded=self.encodings.rotated)
+        is_folded = self.encodings.rotated and feeds_linears(name)
+        return ProductRmsNorm(self.weight(name), self.spec.rms_norm_eps, is_folded)
+
+    def activation(self) -> nn.Module:
+        return SigmoidGelu() if self.spec.activation == "gelu_tanh" else super().activation()
 
     def quarter_turn(self) -> nn.Module:
         return ProductQuarterTurn(self.spec.head_dim)

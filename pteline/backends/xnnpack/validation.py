@@ -6,13 +6,15 @@ from pathlib import Path
 import torch
 
 from pteline.checkpoint.reader import Checkpoint
-from pteline.checkpoint.tokenizer import TOKENIZER_FILE, Tokenizer
+from pteline.checkpoint.tokenizer import Tokenizer
+from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
 from pteline.evaluation.checks import agrees_in_kl, no_problems
 from pteline.evaluation.ladder import compare, long_prompt, reference_logits, streamed
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements
 from pteline.evaluation.metrics import Scorer, Window, session_logits
 from pteline.evaluation.reference import read_reference
+from pteline.evaluation.token_probes import tokenizer_check
 from pteline.model.decoder import Parts
 from pteline.process.progress import report_progress
 from pteline.quant.simulation import QuantizedParts, SimulatedParts
@@ -61,7 +63,8 @@ def measure(
             agrees_in_kl("simulation_parity", "the simulation", parity.score(), noise),
             agrees_in_kl("chunked_prefill", f"the simulation after {prompt}", long_parity.score(), long_noise),
             _delegation(program),
-            _stock_runner(path, checkpoint, session),
+            tokenizer_check(reference),
+            _stock_runner(path, reference / TOKENIZER_FILE, checkpoint, session),
         ],
         program=program,
         answers=_answers(session, checkpoint.tokenizer(), FloatAnswers.read(reference / ANSWERS_FILE)),
@@ -75,13 +78,13 @@ def _delegation(program: ProgramSummary) -> Check:
     return no_problems("delegation", problems, "every linear is delegated")
 
 
-def _stock_runner(path: Path, checkpoint: Checkpoint, session: Session) -> Check:
-    problem = stock_runner_problem(path, checkpoint.folder / TOKENIZER_FILE, session, checkpoint.tokens.stop_ids)
+def _stock_runner(path: Path, tokenizer: Path, checkpoint: Checkpoint, session: Session) -> Check:
+    problem = stock_runner_problem(path, tokenizer, session, checkpoint.tokens.stop_ids)
     return Check(
         name="stock_runner",
         passed=problem is None,
         detail=f"in the stock runner, {problem or 'the file continues a prompt as in the host runtime'}",
-        cause="tokenizer" if TOKENIZER_FILE in (problem or "") else "lower",
+        cause="lower",
     )
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from pteline.checkpoint.reader import Checkpoint
+from pteline.data.samples import TextSource
 from pteline.model.decoder import Parts
 from pteline.process.progress import report_progress
 from pteline.quant.devices import WeightsOn, best_device
 from pteline.quant.methods import SENSITIVITY_TOKENS
 from pteline.quant.rotation import RotatedWeights
-from pteline.quant.samples import TextSource
 from pteline.quant.sensitivity import SENSITIVITY_FILE, measure_sensitivity
 from pteline.quant.smoothing import SmoothedWeights, inner_factors
 from pteline.quant.statistics import STATISTICS_FILE, channel_statistics
@@ -25,8 +25,8 @@ def gather_statistics(
     out: Path, checkpoint: Checkpoint, calibration_text: TextSource, tokens: int, seed: int = 0
 ) -> None:
     spec = checkpoint.spec
-    length = min(_WINDOW_TOKENS, spec.max_position_embeddings)
-    text = Windows(windows=token_windows(calibration_text.samples(), checkpoint.tokenizer(), length, tokens))
+    length = min(_WINDOW_TOKENS, spec.longest_context)
+    text = Windows(windows=token_windows(calibration_text.samples, checkpoint.tokenizer(), length, tokens))
     text.write(out / WINDOWS_FILE)
     openings = [window[:_OPENING_TOKENS] for window in text.spread(_OPENINGS * length)]
     with best_device() as device:

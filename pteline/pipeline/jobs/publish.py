@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pteline import __version__
+from pteline.checkpoint.chat import TEMPLATE_FILE
 from pteline.checkpoint.reader import Checkpoint
-from pteline.checkpoint.tokenizer import TEMPLATE_FILE, TOKENIZER_FILE
-from pteline.documents import read_text
+from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.errors import GateError
 from pteline.evaluation.figures import FIGURES_FILE, Figures
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
@@ -37,6 +37,7 @@ def publish(
     runner: Runner,
     model: Path,
     judged: Path,
+    reference: Path,
     staging: Path,
     config: dict[str, Any],
     inputs: Inputs,
@@ -53,7 +54,7 @@ def publish(
     for file in (REPORT_FILE, RECIPE_FILE):
         if (judged / file).exists():
             shutil.copyfile(judged / file, staging / file)
-    (staging / TOKENIZER_FILE).write_text(read_text(checkpoint.folder / TOKENIZER_FILE), encoding="utf-8")
+    shutil.copyfile(reference / TOKENIZER_FILE, staging / TOKENIZER_FILE)  # the one that validate checked
     if checkpoint.chat_template is not None:
         (staging / TEMPLATE_FILE).write_text(checkpoint.chat_template, encoding="utf-8")
     checkpoint.check_unchanged()

@@ -5,11 +5,12 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from pteline.checkpoint.reader import Checkpoint
+from pteline.data.samples import TextSource
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswer, FloatAnswers, answer_tokens, report_prompts
 from pteline.evaluation.reference import REFERENCE_FILE, greedy_answers, reference_states
+from pteline.evaluation.token_probes import write_probes
 from pteline.model.spec import parameter_count
 from pteline.process.progress import report_progress
-from pteline.quant.samples import TextSource
 from pteline.quant.windows import WINDOWS_FILE, Windows, token_windows
 
 _WINDOW_TOKENS = 256
@@ -17,12 +18,13 @@ _TOKENS = 2048
 
 
 def score_reference(out: Path, checkpoint: Checkpoint, validation_text: TextSource) -> None:
-    length = min(_WINDOW_TOKENS, checkpoint.spec.max_position_embeddings)
-    windows = token_windows(validation_text.samples(), checkpoint.tokenizer(), length, _TOKENS)
+    length, tokenizer = min(_WINDOW_TOKENS, checkpoint.spec.longest_context), checkpoint.tokenizer()
+    write_probes(out, checkpoint, tokenizer)
+    windows = token_windows(validation_text.samples, tokenizer, length, _TOKENS)
     Windows(windows=windows).write(out / WINDOWS_FILE)
     states = reference_states(checkpoint, windows, report_progress)
     save_file({str(index): state for index, state in enumerate(states)}, out / REFERENCE_FILE)
-    prompts, count = report_prompts(checkpoint.tokenizer()), answer_tokens(parameter_count(checkpoint.spec))
+    prompts, count = report_prompts(tokenizer), answer_tokens(parameter_count(checkpoint.spec))
     pairs = zip(prompts.items(), greedy_answers(checkpoint, list(prompts.values()), count), strict=True)
     answers = {prompt: FloatAnswer(prompt_tokens=asked, tokens=tokens) for (prompt, asked), tokens in pairs}
     FloatAnswers(most_tokens=count, answers=answers).write(out / ANSWERS_FILE)

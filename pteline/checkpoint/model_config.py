@@ -1,0 +1,96 @@
+"""From the content of a `config.json` to a model spec. What would change the function unseen is refused."""
+
+import pkgutil
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pteline.checkpoint import families
+from pteline.checkpoint.base_config import BaseConfig
+from pteline.checkpoint.rope_config import RopeConfig, read_rope
+from pteline.documents import describe_problems, refuse
+from pteline.errors import InputError
+from pteline.model.spec import Attention, ModelSpec
+
+CONFIG_FILE = "config.json"
+FAMILIES = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
+
+_EXPERT_FIELDS = ("num_local_experts", "num_experts", "n_routed_experts", "num_experts_per_tok")
+# Fields that shape some model's function, with the value at which each does nothing. A family must declare the others.
+_NEUTRAL: dict[str, object] = {
+    "alibi": False,
+    "attention_chunk_size": None,
+    "attention_multiplier": None,
+    "attn_logit_softcapping": None,
+    "clip_qkv": None,
+    "embedding_multiplier": 1,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "logit_scale": 1,
+    "logits_scaling": 1,
+    "no_rope_layers": None,
+    "parallel_attn": False,
+    "partial_rotary_factor": 1,
+    "per_layer_config": {},
+    "qk_layernorm": False,
+    "query_pre_attn_scalar": None,
+    "residual_multiplier": 1,
+    "rope_interleaved": False,
+    "scale_depth": None,
+    "scale_emb": 1,
+    "sliding_window": None,
+    "use_bidirectional_attention": False,
+    "use_mrope": False,
+    "use_qk_norm": False,
+}
+
+
+def spec_of(content: dict[str, Any], path: Path) -> ModelSpec:
+    family = _family_of(content, path)
+    try:
+        config = family.model_validate(content)
+    except ValidationError as error:
+        raise refuse(path, describe_problems(error, family)) from None
+    heads, layers = config.num_attention_heads, range(config.num_hidden_layers)
+    head_dim, key_heads = config.head_dim or config.hidden_size // heads, config.num_key_value_heads or heads
+    if heads % key_heads:
+        raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads. Restore the file.")
+    try:
+        ropes = [read_rope(given, config, head_dim) if (given := config.rope_of(n)) else None for n in layers]
+        attention = [Attention(rope=ropes[n], window=config.window_of(n)) for n in layers]
+    except ValidationError as error:
+        raise refuse(path, describe_problems(error, RopeConfig, ["rope_parameters"])) from None
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: {error}") from None
+    shape = config.model_dump(include=set(BaseConfig.model_fields))
+    derived = {"num_key_value_heads": key_heads, "head_dim": head_dim, "attention": attention}
+    return ModelSpec.model_validate({"model_type": content["model_type"]} | shape | derived | config.traits())
+
+
+def _family_of(content: dict[str, Any], path: Path) -> type[BaseConfig]:
+    model_type = content.get("model_type")
+    if content.get("quantization_config") or content.get("quantization"):
+        raise InputError(f"{path}: this checkpoint is already quantized. Use the float checkpoint that it came from.")
+    if field := next((field for field in _EXPERT_FIELDS if content.get(field)), None):
+        raise InputError(
+            f"{path}: this is a mixture of experts ({field}), which pteline cannot export. Use a dense model."
+        )
+    if model_type not in FAMILIES:
+        raise InputError(f"{path}: model_type is {model_type!r}. pteline exports these: {', '.join(FAMILIES)}.")
+    family: type[BaseConfig] = import_module(f"{families.__name__}.{model_type}").Config
+    for field, value in content.items():
+        is_windowed = field == "layer_types" and isinstance(value, list) and any(v != "full_attention" for v in value)
+        if field not in family.model_fields and (is_windowed or value not in (None, _NEUTRAL.get(field, value))):
+            raise InputError(
+                f"{path}: {field} is set, but pteline does not implement it for {model_type}. "
+                "Remove it if the model was trained without it."
+            )
+    own_code = isinstance(content.get("auto_map"), dict) and content["auto_map"].get("AutoModelForCausalLM")
+    if own_code and not str(own_code).lower().endswith(f".{model_type.removesuffix('_text')}forcausallm"):
+        raise InputError(
+            f"{path}: auto_map names the model's own code ({own_code}), which pteline never runs. "
+            f"Remove auto_map if transformers' {model_type} computes the same."
+        )
+    return family

@@ -1,0 +1,1 @@
+"""Private. Calibration and validation text, from the files that users have."""
