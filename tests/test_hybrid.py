@@ -27,7 +27,7 @@ def test_rotation_leaves_the_function_as_it_is_and_spreads_a_loud_channel(biased
     parts, tokens = Parts(biased.spec, RotatedWeights(biased.spec, biased.weights())), random_tokens(30)
     logits = Head(parts)(final_residuals(parts, [tokens])[0])
     assert (logits - transformers_logits(biased.folder, tokens)).abs().max() < 1e-4
-    assert mixing_matrix(576).abs().max() < 0.06
+    assert mixing_matrix(576, seed=0).abs().max() < 0.06
 
 
 @pytest.mark.parametrize("updater", UPDATERS.values())
