@@ -11,5 +11,5 @@ weights:
   - match: head
     bits: 8
 gates:
-  max_kl: 0.3
-  max_ppl_ratio: 1.35
+  max_kl: 0.25
+  max_ppl_ratio: 1.25

@@ -6,5 +6,5 @@ weights:
   - match: "*"
     bits: 8
 gates:
-  max_kl: 0.03
-  max_ppl_ratio: 1.03
+  max_kl: 0.01
+  max_ppl_ratio: 1.02

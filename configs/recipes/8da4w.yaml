@@ -6,5 +6,5 @@ weights:
     bits: 4
     group_size: 32
 gates:
-  max_kl: 0.3
-  max_ppl_ratio: 1.35
+  max_kl: 0.25
+  max_ppl_ratio: 1.25

@@ -5,5 +5,5 @@ weights:
   - match: "*"
     bits: 8
 gates:
-  max_kl: 0.05
+  max_kl: 0.04
   max_ppl_ratio: 1.05
