@@ -11,3 +11,5 @@ targets:
     max_seq_len: 2048
     prefill_ar_len: 256
     num_sharding: 4
+publish:
+  dvc: false  # in a project of your own, leave this out to have DVC version each release

@@ -15,3 +15,5 @@ targets:
     max_seq_len: 1024
     prefill_ar_len: 128
     num_sharding: 3
+publish:
+  dvc: false  # in a project of your own, leave this out to have DVC version each release

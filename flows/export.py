@@ -7,14 +7,41 @@ from prefect.futures import PrefectFuture, as_completed
 from prefect.states import Completed, Failed
 
 from pteline.pipeline.execution import Execution
+from pteline.pipeline.recording import is_to_record
 from pteline.pipeline.step import Step
-from pteline.tasks.artifacts import attach_report
-from pteline.tasks.stages import Piece, submit
+from pteline.pipeline.summary import summarize
+from pteline.pipeline.tidings import tidings_of
+from pteline.tasks.artifacts import attach_figures, attach_report
+from pteline.tasks.events import announce
+from pteline.tasks.stages import Piece, record_in_dvc, submit
+
+EXPORT_FLOW = "pteline-export"
 
 
-@flow(name="pteline-export", flow_run_name="{name}", validate_parameters=False, persist_result=False)
+@flow(name=EXPORT_FLOW, flow_run_name="{name}", validate_parameters=False, persist_result=False)
 def export(name: str, execution: Execution) -> State[Any]:
-    """Leaves each step's outcome in `execution`. A step that fails stops only the steps that need it."""
+    return carry_out(execution)
+
+
+def carry_out(execution: Execution) -> State[Any]:
+    """The body of an export. It leaves each step's outcome in `execution`."""
+    _run_steps(execution)
+    if is_to_record(execution):
+        record_in_dvc(execution)
+    summary = summarize(execution)
+    attach_figures(summary)
+    announce(tidings_of(execution, summary))
+    targets = summary.targets.items()
+    problems = [f"{name}: {target.error.message}" for name, target in targets if target.error]
+    problems += [summary.dvc_error.message] if summary.dvc_error else []
+    if not problems:
+        return Completed(message=f"Published {', '.join(f'{name} as version {t.version}' for name, t in targets)}.")
+    is_rejected = {target.status for _, target in targets} - {"published"} == {"rejected"}
+    return Failed(name="Rejected" if is_rejected else "Failed", message=" ".join(problems))
+
+
+def _run_steps(execution: Execution) -> None:
+    """A step that fails stops only the steps that need it."""
     futures: dict[Step, PrefectFuture[str]] = {}
     running: dict[PrefectFuture[str], Piece] = {}
     try:
@@ -36,5 +63,3 @@ def export(name: str, execution: Execution) -> State[Any]:
                 execution.fail(piece.step, error)
     finally:
         execution.cancelled.set()  # on an interrupt, Prefect would otherwise wait for the children
-    problems = [str(error) for error in execution.failures.values()]
-    return Failed(message=" ".join(problems)) if problems else Completed(message="Every target is published.")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,8 +14,10 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
+from pteline.addresses import is_s3, keys_with_secrets, s3_address, without_secrets
 from pteline.backends import BACKENDS
 from pteline.backends.protocol import TargetOptions
 from pteline.checkpoint.source import ModelSource, expanded
@@ -24,19 +26,31 @@ from pteline.documents import describe_problems, parse_yaml, read_mapping, refus
 from pteline.errors import InputError, suggestion
 from pteline.quant.recipe import FormatVersion, read_recipe
 from pteline.records import Settings
+from pteline.schedule import Schedule
+from pteline.store.margins import Margins
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 _NAME_RULE = "it names a folder, so use only letters, digits, '.', '_' and '-', and start with a letter or digit."
+_NO_SECRETS = (
+    "this address holds a credential, which would reach logs and manifests. Take it out, and let AWS's variables or "
+    "git's credential helper supply it."
+)
 
 
-def _checked_name(name: str) -> str:
+def checked_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise ValueError(_NAME_RULE)
     return name
 
 
-def _from_config_folder(path: Path, info: ValidationInfo) -> Path:
-    return (info.context or Path.cwd()) / expanded(str(path))
+def absolute_remote(remote: str, base: Path) -> str:
+    if without_secrets(remote) != remote:
+        raise ValueError(_NO_SECRETS)
+    if is_s3(remote):
+        return s3_address(remote)
+    if "://" in remote and not remote.startswith("file://"):
+        raise ValueError("a release store is a folder, or s3://bucket/folder. A server goes in AWS_ENDPOINT_URL.")
+    return str(base / expanded(remote.removeprefix("file://")))
 
 
 def _located(given: str, info: ValidationInfo) -> str:
@@ -61,26 +75,47 @@ class ValidationConfig(Settings):
     max_ppl_ratio: PositiveFloat | None = None
 
 
-class PublishConfig(Settings):
-    remote: Annotated[Path, AfterValidator(_from_config_folder)] | None = None
+class PublishConfig(Margins):
+    remote: str | None = Field(default=None, min_length=1)
+    all_or_nothing: bool = False
+    dvc: bool | None = None  # None is true in a DVC project
+    dvc_push: bool = False
+    git_commit: bool = False
+    git_push: bool = False
 
-    @field_validator("remote", mode="before")
+    @field_validator("remote")
     @classmethod
-    def _is_folder(cls, remote: object) -> object:
-        if "://" in str(remote):
-            raise ValueError("only a folder is supported as a release store. Give a path, or remove the key.")
-        return remote
+    def _located(cls, remote: str | None, info: ValidationInfo) -> str | None:
+        return remote and absolute_remote(remote, info.context or Path.cwd())
+
+    @model_validator(mode="after")
+    def _has_something_to_push(self) -> Self:
+        if self.git_push and not self.git_commit:
+            raise ValueError("git_push needs git_commit: true.")
+        if self.dvc is False and (self.dvc_push or self.git_commit):
+            raise ValueError("dvc_push and git_commit need releases to be recorded. Remove dvc: false.")
+        return self
 
 
 class Config(Settings):
     format_version: FormatVersion = 1
-    name: Annotated[str, AfterValidator(_checked_name)]
+    name: Annotated[str, AfterValidator(checked_name)]
     model: ModelSource
     calibration: CalibrationConfig = CalibrationConfig()
     validation: ValidationConfig = ValidationConfig()
     targets: dict[str, SerializeAsAny[TargetOptions]]
     publish: PublishConfig = PublishConfig()
+    schedule: Schedule | None = None
     step_timeout_minutes: PositiveFloat | None = None
+
+    _folder: Path
+
+    def model_post_init(self, context: Path | None) -> None:
+        self._folder = context or Path.cwd()
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -96,6 +131,8 @@ def config_from(content: dict[str, Any], base: Path, origin: object, overrides: 
         key: _without_blanks(section) if isinstance(section, dict) and key != "targets" else section
         for key, section in _without_blanks(content).items()
     }
+    if exposed := keys_with_secrets(content):  # first, since other problems quote their values
+        raise refuse(origin, [f"{key}: {_NO_SECRETS}" for key in exposed])
     problems: list[str] = []
     if isinstance(content.get("targets"), dict):
         content["targets"] = _read_targets(content["targets"], base, problems)

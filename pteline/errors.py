@@ -15,6 +15,10 @@ class InputError(PtelineError):
     kind = "bad_input"
 
 
+class UnreachableError(InputError):
+    """A hub, bucket or repository did not give what was asked. That says nothing about the checkpoint."""
+
+
 class GateError(PtelineError):
     exit_code = 3
     kind = "gate_failed"

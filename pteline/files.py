@@ -31,6 +31,13 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in _files_in(folder))
 
 
+def link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        destination.hardlink_to(source)
+    except OSError:  # a file system without links
+        shutil.copyfile(source, destination)
+
+
 def partial_name() -> str:
     return PARTIAL_PREFIX + uuid.uuid4().hex
 
@@ -40,10 +47,15 @@ def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(partial_name())
     try:
         partial.write_text(text, encoding="utf-8")
-        _flush(partial)
-        partial.replace(path)
+        replace_file(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def replace_file(finished: Path, destination: Path) -> None:
+    _flush(finished)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    finished.replace(destination)
 
 
 def move_into_place(finished: Path, destination: Path) -> None:

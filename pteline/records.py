@@ -30,7 +30,11 @@ class Stored(Record):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        content = json.loads(path.read_bytes())
+        return cls.parse(path.read_bytes())
+
+    @classmethod
+    def parse(cls, text: bytes | str) -> Self:
+        content = json.loads(text)
         version = content.get("format_version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > cls.model_fields["format_version"].default:
             raise NewerFormatError(f"it has format version {version}, from a newer pteline; upgrade pteline")

@@ -1,21 +1,52 @@
-"""Showing a target's report in Prefect's UI."""
+"""Showing reports and figures in Prefect's UI. One key holds the history of each."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 from prefect import get_run_logger
-from prefect.artifacts import create_markdown_artifact
+from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
+from pteline.pipeline.summary import Summary
 from pteline.store.bundle import MARKDOWN_REPORT_FILE
 from pteline.tasks.stages import Piece
 
 
 def attach_report(piece: Piece) -> None:
-    """Called from the flow, since a reused task has no body to do it in. One key holds a target's history."""
+    """Called from the flow, since a reused task has no body to do it in."""
     artifact = piece.outcome.artifact
-    if MARKDOWN_REPORT_FILE not in artifact.files:
-        return
-    key = re.sub(r"[^a-z0-9]", "-", f"{piece.execution.request.config.name}-{piece.step.target}-report".lower())
+    if MARKDOWN_REPORT_FILE in artifact.files:
+        with _attaching(f"{piece.execution.request.config.name}-{piece.step.target}-report") as key:
+            create_markdown_artifact((artifact.folder / MARKDOWN_REPORT_FILE).read_text(encoding="utf-8"), key=key)
+
+
+def attach_figures(summary: Summary) -> None:
+    rows = [
+        {
+            "target": name,
+            "status": target.status,
+            "version": target.version,
+            "MB": f"{metrics.size_bytes / 1e6:.1f}",
+            "KL": f"{metrics.kl:.4f}",
+            "perplexity": f"{metrics.perplexity:.2f}",
+            "top-1": f"{metrics.top1:.1%}",
+            "scored": "in simulation" if metrics.simulated else "on the host",
+        }
+        for name, target in summary.targets.items()
+        if (metrics := target.metrics)
+    ]
+    if rows:
+        with _attaching(f"{summary.name}-figures") as key:
+            create_table_artifact(rows, key=key)
+
+
+def key_from(words: str) -> str:
+    return re.sub(r"[^a-z0-9]", "-", words.lower())
+
+
+@contextlib.contextmanager
+def _attaching(words: str) -> Iterator[str]:
     try:
-        create_markdown_artifact((artifact.folder / MARKDOWN_REPORT_FILE).read_text(encoding="utf-8"), key=key)
+        yield key_from(words)
     except Exception as error:  # a gap in the history must not stop a release
-        get_run_logger().warning("The report was not attached: %s", error)
+        get_run_logger().warning("%s was not attached: %s", words, error)

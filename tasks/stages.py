@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefect import Task, task
-from prefect.cache_policies import CachePolicy
+from prefect.cache_policies import NO_CACHE, CachePolicy
 from prefect.futures import PrefectFuture
 
 from pteline.pipeline.execution import Execution, Outcome
+from pteline.pipeline.recording import record
 from pteline.pipeline.step import Step
 from pteline.store.artifacts import Artifact
 
@@ -81,6 +82,12 @@ def validate(piece: Piece) -> str:
 def publish(piece: Piece) -> str:
     """The bundle, as the latest release."""
     return piece.run()
+
+
+@task(name="record", task_run_name="record in DVC", cache_policy=NO_CACHE)
+def record_in_dvc(execution: Execution) -> None:
+    """The bundles, as DVC's outputs."""
+    record(execution)
 
 
 _TASKS: dict[str, Task[[Piece], str]] = {t.name: t for t in (calibrate, quantize, shard, lower, validate, publish)}

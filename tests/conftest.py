@@ -3,23 +3,30 @@ import json
 import os
 import shutil
 import signal
+import uuid
 
 import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "PTELINE_", "QNN_"))]:
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "PTELINE_", "QNN_", "AWS_"))]:
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DVC_NO_ANALYTICS="1", DO_NOT_TRACK="1")
+os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull, AWS_DEFAULT_REGION="us-east-1")
+os.environ.update(dict.fromkeys(["NO_PROXY", "no_proxy"], f"127.0.0.1,{os.environ.get('NO_PROXY', '')}"))
 # A shell starts background jobs with SIGINT ignored, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(200_000, 20, 20)  # as in pteline's own workers, where it saves a third of the compiler's time
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
-from project import CONFIG, Project  # noqa: E402
+import s3_server  # noqa: E402
+from bundles import S3Remote  # noqa: E402
+from project import AUTHOR, CONFIG, Project  # noqa: E402
+from pteline.store import s3  # noqa: E402
 from tiny import save_tiny  # noqa: E402
 
+os.environ.update(AUTHOR)
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -40,6 +47,29 @@ def made_once(tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _dvc_state(tmp_path_factory):
+    os.environ["DVC_SITE_CACHE_DIR"] = str(tmp_path_factory.mktemp("dvc"))
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    with s3_server.serving(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """A new bucket, and the environment that leads pteline to it."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_server.KEY_ID)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3_server.SECRET)
+    s3._client.cache_clear()
+    remote = S3Remote(s3_server.client(s3_endpoint), f"test-{uuid.uuid4().hex}")
+    remote.client.create_bucket(Bucket=remote.bucket)
+    return remote
 
 
 @pytest.fixture

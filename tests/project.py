@@ -8,15 +8,17 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 from pydantic_core import to_jsonable_python
 
+from pteline.build import build
 from pteline.config import load_config
-from pteline.pipeline.build import build
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.graph import steps_of
 from pteline.pipeline.request import prepare
@@ -32,6 +34,11 @@ NATIVE_MODULES = [
     "sentencepiece",
     "tiktoken",
 ]
+AUTHOR = {
+    f"GIT_{role}_{part}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for part, value in (("NAME", "test"), ("EMAIL", "test@example.org"))
+}
 CONFIG = """\
 name: tiny
 model:
@@ -48,6 +55,14 @@ targets:
     max_seq_len: 64
     prefill_ar_len: 16
     num_sharding: 2
+"""
+DVC_CONFIG = """\
+[core]
+    analytics = false
+    check_update = false
+    remote = storage
+['remote "storage"']
+    url = {}
 """
 NPU_CONFIG = (
     CONFIG.partition("  cpu:")[0]
@@ -91,6 +106,13 @@ class Project:
     def call(self, *arguments, expect=0, **options):
         return finish(self.start(*arguments, **options), expect)
 
+    def shell(self, line):
+        return self.call("-c", line, program="sh").stdout
+
+    def start_dvc(self, storage):
+        self.shell("git init -q && dvc init -q")
+        (self.folder / ".dvc" / "config").write_text(DVC_CONFIG.format(storage))
+
     def json(self, *arguments, **options):
         return json.loads(self.call(*arguments, "--json", **options).stdout)
 
@@ -130,7 +152,8 @@ class Project:
             key = step.key(artifacts)
             if not store.find(key):
                 arguments = to_jsonable_python(step.arguments(artifacts))
-                build(step.function, arguments, store.root, key, self.folder / f"scratch-{key}")
+                with mock.patch("pteline.backends.xnnpack.lowering.Stamper", _shared_stamper):
+                    build(step.function, arguments, store.root, key, self.folder / f"scratch-{key}")
             artifacts[step] = store.find(key)
             if step.label == last:
                 return {step.label: artifact.folder for step, artifact in artifacts.items()}
@@ -139,6 +162,12 @@ class Project:
     def processes(self):
         everyone = psutil.process_iter(["environ"])
         return [p for p in everyone if (p.info["environ"] or {}).get("TEST_PROJECT") == str(self.folder)]
+
+
+@cache
+def _shared_stamper():
+    """Most tiny models have pieces of the same form, which then compile once for all tests."""
+    return import_module("pteline.backends.xnnpack.delegates").Stamper()
 
 
 def finish(process, expect=0):

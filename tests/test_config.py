@@ -48,7 +48,12 @@ def test_every_mistake_is_reported_at_once_with_the_nearest_key(tmp_path):
         ("calibration.data=[absent.txt]", "absent.txt does not exist"),
         ("model=a/b", "model: expected indented lines"),
         ("calibration.data=s3://bucket/a.txt", "is not a path"),
-        ("publish.remote=s3://bucket/models", "only a folder"),
+        ("publish.remote=https://storage.example/models", "AWS_ENDPOINT_URL"),
+        ("publish.git_push=true", "needs git_commit"),
+        ("schedule=0 3 * *", "five fields"),
+        ("schedule=often", "30s, 10m"),
+        ("schedule={cron: '@daily', interval: 5m}", "either cron or interval"),
+        ("schedule={interval: 5m, timezone: Mars/Base}", "Europe/Berlin"),
         ("format_version=2", "format_version: should be 1"),
         ("max_seq_len", "write KEY=VALUE"),
     ],
@@ -100,7 +105,7 @@ def test_paths_start_at_the_configs_folder(tmp_path):
     config = load_config(write(tmp_path, CONFIG), ["calibration.data=my notes.txt", "publish.remote=~/out"])
     assert config.model.source == str(tmp_path / "checkpoint")
     assert config.calibration.data == [str(tmp_path / "my notes.txt")]
-    assert config.publish.remote == Path.home() / "out"
+    assert config.publish.remote == str(Path.home() / "out")
 
 
 def test_an_override_changes_one_of_two_targets_that_share_an_anchor(tmp_path):
@@ -112,7 +117,7 @@ def test_an_override_changes_one_of_two_targets_that_share_an_anchor(tmp_path):
 def test_defaults_follow_the_model_and_gates_follow_the_nearest_setting(project):
     target = project.request("targets.cpu={backend: xnnpack, max_kl: 0.7}", "validation={max_kl: 0.2}").targets[0]
     assert (target.options.max_seq_len, target.options.prefill_ar_len, len(target.shards)) == (512, 128, 1)
-    assert (target.gates.max_kl, target.gates.max_ppl_ratio) == (0.7, 1.35)
+    assert (target.gates.max_kl, target.gates.max_ppl_ratio) == (0.7, 1.25)
     assert project.request("targets.cpu.prefill_ar_len=").targets[0].options.prefill_ar_len == 32
 
 
@@ -122,7 +127,7 @@ def test_defaults_follow_the_model_and_gates_follow_the_nearest_setting(project)
         ("targets.cpu.max_seq_len=513", "trained for 512 positions"),
         ("targets.cpu.num_sharding=3", "has 2 layers"),
         ("publish.remote=pteline.yaml/sub", "not a folder that you can write to"),
-        ("model.revision=main", "applies to hub models"),
+        ("model.revision=main", "applies to the hub and to DVC"),
     ],
 )
 def test_a_setting_that_does_not_fit_is_refused_before_any_work(override, message, project):
@@ -149,3 +154,30 @@ def test_a_bad_command_line_is_one_json_document_too(project):
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/smol*.yaml")), ids=lambda p: p.stem)
 def test_a_shipped_config_loads(path):
     assert load_config(path).name == path.stem
+
+
+@pytest.mark.parametrize(
+    ("given", "cron", "seconds"),
+    [("90", None, 90), ("10 min", None, 600), ("2H", None, 7200), ("'*/5 * * * *'", "*/5 * * * *", None)],
+)
+def test_a_schedule_is_one_line(given, cron, seconds, tmp_path):
+    schedule = load_config(write(tmp_path, f"{CONFIG}schedule: {given}")).schedule
+    assert (schedule.cron, schedule.interval) == (cron, seconds)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "publish.remote=s3://KEY:hun/ter2@bucket/models",
+        "model.repo=https://hunter2@git.example/team/models",
+        "model.repo=ssh://git:hunter2@git.example/models",
+        "calibration.data=https://data.example/text?signature=hunter2",
+    ],
+)
+def test_an_address_with_a_credential_is_refused_and_not_repeated(override, tmp_path):
+    with pytest.raises(InputError, match="holds a credential") as refusal:
+        load_config(write(tmp_path, CONFIG), [override])
+    assert "ter2" not in str(refusal.value)
+    assert load_config(
+        write(tmp_path, CONFIG), ["model.repo=ssh://git@git.example/m", "publish.remote=s3://bucket/a@2"]
+    )

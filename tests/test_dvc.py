@@ -1,17 +1,17 @@
+import fcntl
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 from pathlib import Path
 
-from project import CONFIG, STAGES, reused
+import pytest
+
+from project import CONFIG, DVC_CONFIG, STAGES, Project, reused
 from pteline.cli.init import dvc_pipeline
 from pteline.config import load_config
-
-AUTHOR = {
-    f"GIT_{role}_{part}": value
-    for role in ("AUTHOR", "COMMITTER")
-    for part, value in (("NAME", "test"), ("EMAIL", "test@example.org"))
-}
+from pteline.errors import InputError
+from pteline.pipeline.dvc_project import record_releases
 
 
 def test_this_repositorys_pipeline_is_the_one_that_init_writes():
@@ -35,15 +35,16 @@ def test_stage_does_not_replace_a_folder_of_the_users(project):
     assert "did not put there" in project.call("stage", "calibrate", "pteline.yaml", "--out", ".", expect=2).stderr
 
 
-def test_dvc_works_in_a_users_folder_after_init(published, tmp_path):
+def test_dvc_works_in_a_users_folder_after_init(published):
     project = published
 
     def call(program, *arguments):
-        return project.call(*arguments, program=program, DVC_SITE_CACHE_DIR=str(tmp_path / "dvc"), **AUTHOR).stdout
+        return project.call(*arguments, program=program).stdout
 
     (project.folder / "pteline.yaml").unlink()
     project.call("init", "checkpoint")
     (project.folder / "pteline.yaml").write_text(CONFIG)
+    assert project.folder / "dvc.lock" in map(Path, project.json("stage", "publish", "pteline.yaml")["dvc_files"])
     for name in ("prefect", "releases"):
         shutil.rmtree(project.workspace / name)
     assert call("dvc", "config", "core.analytics").strip() == "false"
@@ -71,3 +72,53 @@ def test_dvc_works_in_a_users_folder_after_init(published, tmp_path):
     (project.folder / "checkpoint" / "chat_template.jinja").write_text("{{ messages[0].content }}")
     call("dvc", "repro", "calibrate")
     assert (outputs / "fingerprint.json").read_text() != before
+
+
+def test_a_run_records_its_release_so_that_a_fresh_clone_pulls_the_same_bytes(published, tmp_path):
+    project, place = published, "bundles/tiny/cpu/model.pte"
+    (project.folder / "pteline.yaml").unlink()
+    project.call("init", "checkpoint")
+    (project.folder / "pteline.yaml").write_text(CONFIG)
+    (project.folder / ".dvc" / "config").write_text(DVC_CONFIG.format(tmp_path / "storage"))
+    bundle = Path(project.run()["bundle"])
+    first = (bundle / "model.pte").read_bytes()
+    assert project.shell("git rev-list --all") == ""
+    project.shell("git add --all && git commit -q -m First && git tag first && dvc push")
+
+    (project.folder / "notes.txt").write_text("staged, and not ours to commit")
+    project.shell("git add notes.txt")
+    second = shutil.copytree(bundle, tmp_path / "0002-next", copy_function=shutil.copyfile)
+    (second / "model.pte").write_bytes(b"next")
+    asked = load_config(project.folder / "pteline.yaml", ["publish={dvc_push: true, git_commit: true}"])
+    with (project.folder / ".dvc/tmp/lock").open("w") as lock, ThreadPoolExecutor() as pool:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # as a busy DVC does, and for longer than DVC waits by itself
+        recording = pool.submit(record_releases, asked, {"cpu": second})
+        assert not wait([recording], timeout=8).done
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        recording.result()
+    assert project.shell("git show --format=%s --name-only").split("\n\n") == [
+        "Release tiny: cpu 0002-next",
+        "bundles/tiny/cpu.dvc\n",
+    ]
+    assert project.shell("git status --short") == "A  notes.txt\n"
+
+    project.call("clone", ".", tmp_path / "clone", program="git")
+    clone = Project(tmp_path / "clone")
+    assert clone.shell(f"dvc pull -q && cat {place}") == "next"
+    clone.shell(
+        "dvc get -q . bundles/tiny/cpu/model.pte --rev first -o got.pte && git checkout -q first && dvc pull -q"
+    )
+    assert (clone.folder / place).read_bytes() == (clone.folder / "got.pte").read_bytes() == first
+    project.shell("git checkout -q first && dvc checkout")
+    assert (project.folder / place).read_bytes() == first
+
+
+def test_recording_is_checked_before_the_work(project):
+    with pytest.raises(InputError, match="is in no DVC project"):
+        project.request("publish.dvc_push=true")
+    (project.folder / ".dvc").mkdir()
+    (project.folder / "bundles/tiny/cpu").mkdir(parents=True)
+    (project.folder / "bundles/tiny/cpu/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="did not put there"):
+        project.request()
+    assert project.request("publish.dvc=false")

@@ -9,8 +9,6 @@ import torch
 from model_table import CHUNK, CONTEXT, FAMILIES, ROWS, logits_of, switched_off
 from project import Project, needs_npu
 from pteline.backends.qnn.simulation import simulate, simulator_of
-from pteline.backends.xnnpack import lowering
-from pteline.backends.xnnpack.delegates import Stamper
 from pteline.checkpoint.folding import FoldedWeights
 from pteline.checkpoint.model_config import FAMILIES as MODEL_TYPES
 from pteline.checkpoint.reader import Checkpoint
@@ -32,7 +30,6 @@ TARGETS = {
     "cpu": {"backend": "xnnpack", "quantization": "none", **SIZES},
     "npu": {"backend": "qnn", "soc": "SM8650", "weight_sharing": False, **SIZES},
 }
-STAMPER = Stamper()
 
 
 @dataclass
@@ -46,8 +43,7 @@ class Case:
 
 
 @pytest.fixture
-def case(row, tmp_path, monkeypatch):
-    monkeypatch.setattr(lowering, "Stamper", lambda: STAMPER)  # most rows have pieces of the same form
+def case(row, tmp_path):
     model, reference = ROWS[row].save(tmp_path / "checkpoint")
     config = {
         "name": "tiny",

@@ -128,6 +128,7 @@ def test_an_older_soc_compiles_and_runs_what_its_entry_allows(recipe, npu):
     assert snr_db(emulated(npu, chosen), emulated(npu, chosen, f"targets.npu.soc={older}")) >= 25
 
 
+@pytest.mark.real
 def test_a_large_vocabulary_is_looked_up_rightly_by_a_long_chunk(tmp_path):
     save_tiny(tmp_path / "checkpoint", vocab_size=49152, hidden_size=576, num_hidden_layers=1, tie_word_embeddings=True)
     (tmp_path / "pteline.yaml").write_text(NPU_CONFIG)

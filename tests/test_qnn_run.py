@@ -43,6 +43,7 @@ def test_the_bundle_says_what_ran_and_what_did_not(npu):
 
 def test_generate_and_eval_find_their_stand_ins_or_say_how_to(npu, tmp_path):
     arguments = ("--raw", "--prompt", "~" * 85, "--max-new-tokens", 4)
+    assert npu.json("gc", "--all")["kept_artifacts"] == 2  # the twin and the quantized weights
     hybrid = npu.call("generate", npu.releases, *arguments)
     assert "85 prompt tokens, 4 generated; load" in hybrid.stderr and "decode" in hybrid.stderr
     assert "twin" in hybrid.stderr and "takes 80 tokens at most" in hybrid.stderr

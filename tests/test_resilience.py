@@ -15,10 +15,10 @@ from pteline.store.workspace import Workspace
 FLOAT = ("--set", "targets.cpu.quantization=none")
 
 
-def start_and_reach(project, log, *arguments):
+def start_and_reach(project, log, *arguments, command=("run",)):
     """Start a run, and return once the step with this log has begun."""
     before = set(project.workspace.glob(f"logs/*/{log}.log"))
-    process = project.start("run", "pteline.yaml", "--json", *arguments)
+    process = project.start(*command, "pteline.yaml", "--json", *arguments)
     wait_until(lambda: set(project.workspace.glob(f"logs/*/{log}.log")) - before or process.poll() is not None)
     assert process.poll() is None, process.communicate()
     return process
@@ -42,7 +42,9 @@ def assert_clean(project):
 def test_a_run_killed_in_any_stage_leaves_nothing_and_resumes(project):
     steps = ["prefect-server", "calibrate-*", "quantize-cpu", "shard-cpu-*", "lower-cpu-part-2", "lower-cpu-assembly"]
     for log in [*steps, "validate-cpu-ladder", "publish-cpu"]:
-        with start_and_reach(project, log, *FLOAT, "--jobs", "1") as process:
+        # Prefect takes long to start, so it is there for only some of the kills.
+        command = ("run", "--jobs", "1") if log in (*steps[:2], "publish-cpu") else ("stage", "publish")
+        with start_and_reach(project, log, *FLOAT, command=command) as process:
             process.kill()
         assert_clean(project)
     target = project.run(*FLOAT)

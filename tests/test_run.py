@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from bundles import publish
 from project import STAGES, reused
+from pteline.store.releases import ReleaseStore
 from tiny import edit_tensors
 
 
@@ -59,9 +61,12 @@ def test_a_run_after_moving_and_touching_the_checkpoint_reuses_every_stage(publi
 def test_one_changed_weight_reruns_all(published):
     weights = published.folder / "checkpoint" / "model.safetensors"
     edit_tensors(weights, lambda tensors: tensors["model.norm.weight"][0].add_(1e-3))
-    assert published.plan()["stages"]["calibrate"] == {"cached": False, "reasons": ["checkpoint changed"]}
-    target = published.run()
-    assert (reused(target), target["version"]) == ([], 2)
+    plan = published.plan()
+    assert (plan["stages"]["calibrate"]["reasons"], reused(plan)) == (["checkpoint changed"], [])
+    before = set(published.workspace.glob("artifacts/*"))
+    built = published.build_here("publish cpu")
+    assert not {folder.parent for folder in built.values()} & before
+    assert len(list(published.releases.glob("0002-*"))) == 1
 
 
 def test_another_context_reuses_the_stages_before_lower_and_gc_frees_the_old(published):
@@ -106,6 +111,7 @@ def test_a_damaged_scale_is_rejected_with_quantize_as_the_cause(published):
         quantized.folder / "layers.0.safetensors", lambda t: t["layers.0.mlp.down_proj.scales"][5, 1].mul_(1000)
     )
     published.reseal(quantized)
+    published.build_here("lower cpu assembly")
     target = published.run(expect=3)
     assert (target["status"], target["cause"], target["bundle"]) == ("rejected", "quantize", None)
     assert (target["stages"]["validate"]["status"], target["stages"]["publish"]["status"]) == ("failed", "not run")
@@ -120,6 +126,7 @@ def test_scales_damaged_in_lowering_are_rejected_with_lower_as_the_cause(publish
     for path in lowered.folder.glob("data/scale_*"):
         path.write_bytes(path.read_bytes()[:2] * (path.stat().st_size // 2))
     published.reseal(lowered)
+    published.build_here("validate cpu ladder")
     assert published.stage("validate", expect=3)["cause"] == "lower"
 
 
@@ -131,3 +138,16 @@ def test_a_rejected_target_does_not_hold_back_another_and_gates_measure_nothing_
     assert [path.name for path in (published.folder / "shared store" / "tiny").iterdir()] == ["cpu"]
     assert reused(targets["strict"]) == ["calibrate", "quantize", "shard", "lower"]
     assert not list(published.workspace.glob("logs/*/validate-strict-ladder.log"))
+
+
+def test_a_release_worse_than_stable_is_held_back_and_may_hold_back_the_rest(published):
+    store = ReleaseStore(published.releases)
+    ours = store.find("latest").manifest
+    publish(store, "better", kl=ours.score["kl"] - 0.01, text=ours.inputs.validation_text)
+    published.call("releases", "promote", "pteline.yaml")
+    other = "targets.other={backend: xnnpack, max_seq_len: 64, prefill_ar_len: 16, num_sharding: 2}"
+    settings = ("--set", other, "--set", "publish={max_kl_increase: 0.009, all_or_nothing: true}")
+    targets = published.json("stage", "publish", "pteline.yaml", *settings, expect=3)["targets"]
+    assert [(t["status"], t["cause"]) for t in targets.values()] == [("rejected", "stable"), ("rejected", "held_back")]
+    assert (store.find("latest").version, (published.releases.parent / "other").exists()) == (2, False)
+    assert published.stage("publish", "--set", "publish.max_kl_increase=0.011")["version"] == 1

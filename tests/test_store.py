@@ -1,14 +1,13 @@
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bundles import publish
 from pteline.errors import InputError
-from pteline.files import folder_digests
 from pteline.pipeline.fingerprint import _reached, library_versions
 from pteline.store.artifacts import ArtifactStore
-from pteline.store.bundle import Inputs, Manifest, Runner, identity_of, open_bundle
+from pteline.store.bundle import open_bundle
 from pteline.store.garbage import collect_garbage
 from pteline.store.releases import ReleaseStore, find_bundle
 from pteline.store.workspace import Workspace
@@ -19,23 +18,6 @@ def commit(store, key, scratch):
     (scratch / "files").mkdir(parents=True)
     (scratch / "files" / "a").write_text("content")
     return store.commit(key, scratch)
-
-
-def publish(store, model, report="report"):
-    staged = store.folder / f".partial-{model}-{report}"
-    staged.mkdir(parents=True)
-    (staged / "model.pte").write_text(model)
-    (staged / "report.html").write_text(report)
-    files = folder_digests(staged)
-    inputs = Inputs(
-        source="", revision=None, checkpoint="", checkpoint_files={}, calibration_text="", validation_text=""
-    )
-    empty = {"config": {}, "tokens": {}, "versions": {}, "precision": [], "measurements": {}}
-    runner = Runner(name="", release="", command="")
-    Manifest(
-        name="n", target="t", identity=identity_of(files), created=0, files=files, inputs=inputs, runner=runner, **empty
-    ).write(staged / "manifest.json")
-    return store.publish(staged, identity_of(files))
 
 
 @pytest.mark.parametrize(
@@ -59,30 +41,13 @@ def test_a_damaged_artifact_is_not_found_and_can_be_replaced(damage, tmp_path):
     assert store.find("key") == stored
 
 
-def test_releases_are_numbered_and_the_same_content_changes_nothing(tmp_path):
-    store = ReleaseStore(tmp_path)
-    first, second, again = publish(store, "a"), publish(store, "b"), publish(store, "a", report="newer")
-    assert (first.version, second.version, again, store.latest()) == (1, 2, first, first)
-    assert (store.path_of(first) / "report.html").read_text() == "report"
-    assert (store.path_of(first) / "model.pte").stat().st_mode & 0o222 == 0
-    assert find_bundle(tmp_path).folder == store.path_of(first)
-    assert not list(tmp_path.glob(".partial-*"))
-
-
-def test_publishers_at_once_each_get_a_number(tmp_path):
-    with ThreadPoolExecutor(6) as pool:
-        releases = list(pool.map(lambda model: publish(ReleaseStore(tmp_path), model), "abcdef"))
-    assert sorted(release.version for release in releases) == [1, 2, 3, 4, 5, 6]
-
-
-def test_a_damaged_release_is_refused_and_then_repaired(tmp_path):
-    store = ReleaseStore(tmp_path)
-    release = publish(store, "a")
-    (store.path_of(release) / "model.pte").unlink()
+def test_a_release_in_a_folder_is_read_only_and_refused_when_damaged(tmp_path):
+    folder = tmp_path / publish(ReleaseStore(tmp_path), "a").folder_name
+    assert find_bundle(tmp_path).folder == folder
+    assert (folder / "model.pte").stat().st_mode & 0o222 == 0
+    (folder / "model.pte").unlink()
     with pytest.raises(InputError, match=r"model\.pte is missing or does not match"):
-        open_bundle(store.path_of(release))
-    assert publish(store, "a") == release
-    assert store.is_intact(release)
+        open_bundle(folder)
 
 
 def test_a_manifest_from_a_newer_release_says_so(tmp_path):

@@ -6,13 +6,11 @@ from pathlib import Path
 from pteline.checkpoint.adapter import ADAPTER_CONFIG, base_of
 from pteline.checkpoint.meta import PARAMS_FILE, has_metas_names
 from pteline.checkpoint.model_config import CONFIG_FILE, spec_of
-from pteline.checkpoint.source import ModelSource, absolute_source, fetch
+from pteline.checkpoint.source import LOOSE_WEIGHTS, ModelSource, absolute_source, fetch
 from pteline.checkpoint.tensor_index import WEIGHT_FILES
 from pteline.checkpoint.tokenizer_files import TOKENIZER_NAMES
 from pteline.documents import read_json
 from pteline.errors import InputError
-
-_LOOSE_WEIGHTS = (".pth", ".pt", ".safetensors", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ def _weights_of(source: Path) -> Path:
         return folder / named
     if any(folder.glob("model-*-of-*.safetensors")):
         raise InputError(f"{folder / WEIGHT_FILES[1]} is missing. Copy or download it again.")
-    loose = sorted(path for path in folder.iterdir() if path.suffix in _LOOSE_WEIGHTS)
+    loose = sorted(path for path in folder.iterdir() if path.suffix in LOOSE_WEIGHTS)
     if len(loose) == 1:
         return loose[0]
     names = ", ".join(path.name for path in [*loose, *sorted(folder.glob("checkpoint-*"))][:6])

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +10,14 @@ from typing import Annotated
 import typer
 
 from pteline import __version__
+from pteline.cli import releases_app
+from pteline.cli.options import Json, Shared, WorkspacePath
 from pteline.cli.terminal import Terminal
 from pteline.errors import InputError, PtelineError, as_named_error
+from pteline.store.workspace import default_root
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(releases_app.app, name="releases")
 
 Stage = StrEnum("Stage", "calibrate quantize shard lower validate publish")
 ModelMode = StrEnum("ModelMode", "hybrid kv")
@@ -23,28 +26,11 @@ ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The pipeline
 BundlePath = Annotated[
     Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder, or a target's folder in a release store.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
-WorkspacePath = Annotated[
-    Path | None, typer.Option("--workspace", help="Where state is kept. Default: $PTELINE_WORKSPACE or ./.pteline")
-]
 Targets = Annotated[list[str] | None, typer.Option("--target", help="Only this target. May be repeated.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated.")
 ]
 Jobs = Annotated[int | None, typer.Option(min=1, help="Most steps at once. Default: one for each core.")]
-
-
-@dataclass
-class Shared:
-    """`--json` and `--workspace` may stand before the command or after it."""
-
-    terminal: Terminal
-    workspace: Path
-
-    def given(self, as_json: bool, workspace: Path | None) -> "Shared":
-        self.terminal.as_json |= as_json
-        self.workspace = workspace or self.workspace
-        return self
 
 
 def _print_version(asked: bool) -> None:
@@ -67,7 +53,7 @@ def _common(
 @app.command()
 def init(
     context: typer.Context,
-    source: Annotated[str, typer.Argument(help="A hub id or a checkpoint's folder.")],
+    source: Annotated[str, typer.Argument(help="A hub id, a checkpoint's folder, or an s3:// address.")],
     name: Annotated[str | None, typer.Option(help="The release's name. Default: from the source.")] = None,
     dvc: Annotated[bool, typer.Option(help="Write dvc.yaml, and set up git and DVC if need be.")] = True,
     as_json: Json = False,
@@ -76,7 +62,8 @@ def init(
     """Write pteline.yaml and dvc.yaml in the current folder."""
     from pteline.cli.init import init_project
 
-    return init_project(context.obj.given(as_json, workspace).terminal, source, name, dvc)
+    shared = context.obj.given(as_json, workspace)
+    return init_project(shared.terminal, source, name, dvc, shared.workspace)
 
 
 @app.command()
@@ -152,6 +139,23 @@ def stage(
     shared = context.obj.given(as_json, workspace)
     request = prepare_request(shared.terminal, config, overrides, target, shared.workspace)
     return run_stage(shared.terminal, request, name.value, out)
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    configs: Annotated[list[Path], typer.Argument(metavar="CONFIG...", help="The pipelines' YAML files.")],
+    host: Annotated[str, typer.Option(help="Any other address needs a password.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 4200,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Start Prefect's UI, or join $PREFECT_API_URL, and run exports from it and on their schedules."""
+    from pteline.cli.serve import serve_configs
+    from pteline.flows.connection import Address
+
+    shared = context.obj.given(as_json, workspace)
+    return serve_configs(shared.terminal, shared.workspace, configs, Address(host, port))
 
 
 @app.command()
@@ -236,7 +240,7 @@ def gc(
     as_json: Json = False,
     workspace: WorkspacePath = None,
 ) -> int:
-    """Free the artifacts that no pipeline's latest run used. Releases stay."""
+    """Free the artifacts that neither a pipeline's latest run nor a release needs."""
     from pteline.cli.gc import free_space
 
     shared = context.obj.given(as_json, workspace)
@@ -253,7 +257,7 @@ def main() -> None:
 def invoke(arguments: list[str]) -> int:
     """Run a command line and return its exit code. No failure leaves here as a traceback."""
     terminal = Terminal(as_json=False)
-    shared = Shared(terminal, Path(os.environ.get("PTELINE_WORKSPACE") or ".pteline"))
+    shared = Shared(terminal, default_root())
     try:
         code = app(arguments or ["--help"], prog_name="pteline", obj=shared, standalone_mode=False) or 0
         if code == 128 + signal.SIGINT:  # typer's way to report it

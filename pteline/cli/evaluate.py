@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pteline.backends import BACKENDS
-from pteline.checkpoint.reader import Checkpoint, read_checkpoint
-from pteline.checkpoint.source import ModelSource
+from pteline.checkpoint.reader import Checkpoint
+from pteline.checkpoint.source import ModelSource, is_unpulled
 from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal, size
 from pteline.documents import read_text
@@ -15,9 +15,10 @@ from pteline.errors import InputError
 from pteline.evaluation.measurements import Score, Simulation, Subject, TaskResult
 from pteline.quant.windows import cut
 from pteline.runtime.program import check_is_program
+from pteline.sources.fetching import read_source
 from pteline.store.bundle import MODEL_FILE, Bundle, Manifest
 from pteline.store.releases import find_bundle
-from pteline.store.workspace import find_stand_in
+from pteline.store.workspace import Workspace, find_stand_in
 
 # No tokenizer averages more characters a token, so the rest of a long file need not be tokenized.
 _CHARACTERS_PER_TOKEN = 32
@@ -74,9 +75,9 @@ def _check(exam: Exam) -> None:
 def _subject(path: Path, source: str | None, workspace: Path) -> tuple[Subject, Checkpoint]:
     if path.is_file() and source:
         check_is_program(path)
-        return Subject(model=path.absolute()), read_checkpoint(ModelSource(source=source))
+        return Subject(model=path.absolute()), read_source(ModelSource(source=source), Workspace(workspace))[0]
     bundle, simulation = find_bundle(path), None
-    checkpoint, options = _float_model(bundle.manifest, source), bundle.manifest.options
+    checkpoint, options = _float_model(bundle.manifest, source, workspace), bundle.manifest.options
     if function := BACKENDS[options["backend"]].simulate_function:
         quantized = _quantized_weights(bundle, workspace)
         simulation = Simulation(function=function, quantized=quantized, context=options["max_seq_len"])
@@ -122,18 +123,19 @@ def _quantized_weights(bundle: Bundle, workspace: Path) -> Path:
     )
 
 
-def _float_model(manifest: Manifest, source: str | None) -> Checkpoint:
+def _float_model(manifest: Manifest, source: str | None, workspace: Path) -> Checkpoint:
     advice, inputs = "Pass the checkpoint that it was made from with --model.", manifest.inputs
     model: dict[str, Any] = manifest.config["model"]
-    moved = [key for key, path in model.items() if Path(path or "").is_absolute() and not Path(path).exists()]
+    paths = {key: Path(path) for key, path in model.items() if path and not (key == "source" and inputs.revision)}
+    moved = [key for key, path in paths.items() if path.is_absolute() and not (path.exists() or is_unpulled(path))]
     if moved and not source:
         raise InputError(f"The bundle's model.{moved[0]} is no longer at {model[moved[0]]}. {advice}")
     model = {key: value for key, value in model.items() if key not in moved}
     if source:
-        model |= {"source": source, "revision": None}
-    elif not Path(inputs.source).is_absolute():
+        model |= {"source": source, "repo": None, "revision": None}
+    else:
         model |= {"revision": inputs.revision}
-    checkpoint = read_checkpoint(ModelSource(**model))
+    checkpoint, _ = read_source(ModelSource(**model), Workspace(workspace))
     if sorted(checkpoint.files.values()) != sorted(inputs.checkpoint_files.values()):
         raise InputError(f"{checkpoint.folder} is not this bundle's float model: its files differ. {advice}")
     return checkpoint

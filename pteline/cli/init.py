@@ -13,25 +13,30 @@ from jinja2 import Environment, StrictUndefined
 
 from pteline.backends import DEFAULT_BACKEND
 from pteline.backends.protocol import DEFAULT_CONTEXT
-from pteline.checkpoint.reader import read_checkpoint
-from pteline.checkpoint.source import ModelSource, absolute_source
+from pteline.checkpoint.source import dvc_root
 from pteline.cli.naming import name_of, release_name
 from pteline.cli.terminal import Terminal
+from pteline.config import config_from
 from pteline.errors import InputError, PtelineError
 from pteline.pipeline.step import STAGES
+from pteline.sources.fetching import read_source
+from pteline.store.workspace import Workspace
 
 _CONFIG_FILE = "pteline.yaml"
 _DVC_FILE = "dvc.yaml"
+_ANY_TARGET = {"cpu": {"backend": DEFAULT_BACKEND.name}}
 
 
-def init_project(terminal: Terminal, source: str, name: str | None, with_dvc: bool) -> int:
+def init_project(terminal: Terminal, source: str, name: str | None, with_dvc: bool, workspace: Path) -> int:
     folder = Path.cwd()
-    resolved = absolute_source(source, folder)
+    resolved = config_from(
+        {"name": "model", "model": {"source": source}, "targets": _ANY_TARGET}, folder, "SOURCE"
+    ).model
     context = DEFAULT_CONTEXT
-    if Path(resolved).is_absolute() or "://" in resolved:
-        context = min(context, read_checkpoint(ModelSource(source=resolved)).spec.longest_context)
-        source = f"./{os.path.relpath(resolved)}" if Path(resolved).is_relative_to(folder) else resolved
-    name = release_name(name or name_of(resolved).lower())
+    if Path(source := resolved.source).is_absolute() or "://" in source:
+        context = min(context, read_source(resolved, Workspace(workspace))[0].spec.longest_context)
+        source = f"./{os.path.relpath(source)}" if Path(source).is_relative_to(folder) else source
+    name = release_name(name or name_of(resolved.source).lower())
     files = {
         _CONFIG_FILE: _render("config.yaml.jinja", name=name, source=source, backend=DEFAULT_BACKEND, context=context)
     }
@@ -64,10 +69,9 @@ def _render(template: str, **values: object) -> str:
 
 def _set_up_dvc(folder: Path) -> list[str]:
     """Make `folder` a DVC project unless it is in one. Nothing is committed."""
-    enclosing = (folder, *folder.parents)
-    git_root = next((path for path in enclosing if (path / ".git").exists()), None)
-    if any((path / ".dvc").is_dir() for path in enclosing if git_root is None or path.is_relative_to(git_root)):
+    if dvc_root(folder):
         return []
+    git_root = next((path for path in (folder, *folder.parents) if (path / ".git").exists()), None)
     created, flags = [".dvc/"], []
     if git_root is None and shutil.which("git"):
         _call(["git", "init", "--quiet"])

@@ -1,8 +1,10 @@
 """`pteline run` and `pteline stage`."""
 
 import contextlib
+import os
 import traceback
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from pteline.cli.terminal import Bars, Terminal, size
@@ -11,8 +13,9 @@ from pteline.errors import PtelineError
 from pteline.flows.launch import run_export
 from pteline.pipeline.cores import available_cores
 from pteline.pipeline.dvc_outputs import check_replaceable, write_outputs
-from pteline.pipeline.execution import Event, Execution
+from pteline.pipeline.execution import Event, Execution, executing
 from pteline.pipeline.planning import check_disk_space
+from pteline.pipeline.recording import is_to_record, record
 from pteline.pipeline.request import Request, prepare
 from pteline.pipeline.step import STAGES
 from pteline.pipeline.summary import Summary, TargetSummary, exit_code, summarize
@@ -58,7 +61,9 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
     check_disk_space(request, stages)
     with _executing(terminal, request, jobs=1) as execution:
         execution.run_in_order([step for step in execution.steps if step.stage in stages])
-        summary = summarize(execution)
+        if not out and is_to_record(execution):  # with --out, DVC has the bundle as the stage's output
+            record(execution)
+        summary = summarize(execution, publishing=stage == "publish")
         # The figures and the report of a rejected file are worth keeping.
         if out and (not execution.failures or (stage == "validate" and exit_code(execution) == 3)):
             write_outputs(execution, summary, stage, out)
@@ -69,10 +74,7 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
 
 @contextlib.contextmanager
 def _executing(terminal: Terminal, request: Request, jobs: int) -> Iterator[Execution]:
-    with request.workspace.in_use(), terminal.progress() as bars:
-        logs = request.workspace.new_log_folder()
-        execution = Execution(request, logs, jobs, lambda event: _follow(terminal, bars, event))
-        execution.forget_other_steps()
+    with terminal.progress() as bars, executing(request, jobs, partial(_follow, terminal, bars)) as execution:
         bars.show("starting")
         yield execution
 
@@ -104,12 +106,17 @@ def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None
             )
         for warning in target.warnings:
             terminal.say(f"  warning: {warning}", "yellow")
-        for label, path in (("bundle", target.bundle), ("report", target.report), ("chosen recipe", target.recipe)):
+        places = {"remote": target.remote, "bundle": target.bundle, "report": target.report}
+        for label, path in (places | {"chosen recipe": target.recipe}).items():
             if path:
                 terminal.say(f"  {label}: {path}")
+    if summary.dvc_files:
+        terminal.say(f"Recorded in DVC: {', '.join(os.path.relpath(path) for path in summary.dvc_files)}")
+    if summary.dvc_error:
+        terminal.note(f"error: {summary.dvc_error.message}", "red")
     errors = {t.error.message: name for name, t in summary.targets.items() if t.error}
     for message, name in errors.items():
-        rejected = summary.targets[name].status == "rejected"
+        rejected = summary.targets[name].status == "rejected" or summary.targets[name].cause == "held_back"
         terminal.note(f"error: {f'{name} was not published. ' if rejected else ''}{message}", "red")
 
 

@@ -3,8 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from pteline.errors import InputError
-from pteline.evaluation.gates import Rung
+from pteline.errors import PtelineError
 from pteline.evaluation.measurements import Score
 from pteline.model.spec import ModelSpec
 from pteline.quant.allocation import LOSSES_FILE, Budget, Frontier, StoredLosses, frontier_of
@@ -17,7 +16,8 @@ from pteline.quant.encodings import (
     precision_table,
 )
 from pteline.records import Record, Stored
-from pteline.store.bundle import MODEL_FILE, Inputs, open_bundle
+from pteline.store.bundle import MODEL_FILE, Inputs
+from pteline.store.entries import LATEST
 from pteline.store.releases import ReleaseStore
 
 FIGURES_FILE = "figures.json"
@@ -61,15 +61,12 @@ def gather_figures(spec: ModelSpec, quantized: Path, budget: Budget, earlier: Ea
 
 
 def latest_release(store: ReleaseStore, inputs: Inputs, options: dict[str, object]) -> EarlierRelease | None:
-    """None also if it is damaged, which is no reason to hold up the next one."""
-    if (release := store.latest()) is None:
-        return None
+    """None also if it is damaged or out of reach, which is no reason to hold up the next one."""
     try:
-        bundle = open_bundle(store.path_of(release))
-    except InputError:
+        release = store.find(LATEST)
+    except PtelineError:
         return None
-    before, old_options = bundle.manifest.inputs, bundle.manifest.options
-    scores = [Rung.model_validate(rung).score for rung in bundle.manifest.measurements["rungs"]]
+    before, old_options = release.manifest.inputs, release.manifest.options
     changes = [
         f"another {name.replace('_', ' ')}"
         for name in ("checkpoint", "calibration_text", "validation_text")
@@ -78,8 +75,8 @@ def latest_release(store: ReleaseStore, inputs: Inputs, options: dict[str, objec
     changes += [f"{key}: {old_options.get(key)} → {new}" for key, new in options.items() if old_options.get(key) != new]
     return EarlierRelease(
         version=release.version,
-        size_bytes=(bundle.folder / MODEL_FILE).stat().st_size,
-        quality=[score for score in scores if score][-1],
+        size_bytes=release.files[MODEL_FILE].size,
+        quality=Score.model_validate(release.manifest.score),
         changes=changes,
         is_comparable=before.validation_text == inputs.validation_text,
     )

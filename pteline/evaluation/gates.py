@@ -6,6 +6,7 @@ from pteline.evaluation.checks import at_most, logits_match
 from pteline.evaluation.measurements import Check, Measurements, Score
 from pteline.quant.recipe import Gates
 from pteline.records import Record, Stored
+from pteline.store.margins import Baseline
 
 VERDICT_FILE = "validation.json"
 
@@ -16,6 +17,7 @@ _ADVICE = {
     "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if you accept the loss.",
     "lower": "The file does not compute what was quantized. Run `pteline doctor`, and please report it.",
     "size": "The compiler added more than was allowed for. Lower max_size_mb, or give the chosen recipe.yaml instead.",
+    "stable": "It is held back. Look at what changed, or raise that margin if you accept the loss.",
     "tokenizer": "A device would feed the model other tokens. Name a file that ExecuTorch reads in model.tokenizer.",
 }
 
@@ -38,7 +40,17 @@ class Verdict(Stored):
     warnings: list[str] = []
 
 
-def judge(measured: Measurements, gates: Gates, overlap: float = 0.0, max_bytes: int | None = None) -> Verdict:
+def judge(
+    measured: Measurements,
+    gates: Gates,
+    overlap: float = 0.0,
+    max_bytes: int | None = None,
+    stable: Baseline | None = None,
+) -> Verdict:
+    beside_stable = [
+        at_most(limit.key, limit.what, getattr(measured.quality, limit.figure), limit.most, "stable")
+        for limit in (stable.limits() if stable else [])
+    ]
     checks = measured.build_checks
     if max_bytes:
         size = measured.program.size_bytes / 1e6
@@ -52,9 +64,9 @@ def judge(measured: Measurements, gates: Gates, overlap: float = 0.0, max_bytes:
             [logits_match("float_parity", "transformers", measured.float_graph, "checkpoint")],
         ),
         _rung("simulation", "the quantized simulation", measured.simulation, _quality(measured.simulation, gates)),
-        _rung("host", "the .pte on the host", measured.host, checks + _quality(measured.host, gates))
+        _rung("host", "the .pte on the host", measured.host, checks + _quality(measured.host, gates) + beside_stable)
         if measured.host
-        else _rung("host", "the .pte on the emulator", None, checks),
+        else _rung("host", "the .pte on the emulator", None, checks + beside_stable),
         Rung(name="device", title="the .pte on a device", status="not run"),
     ]
     failures = ((rung, check) for rung in rungs for check in rung.checks if not check.passed)
@@ -68,6 +80,8 @@ def judge(measured: Measurements, gates: Gates, overlap: float = 0.0, max_bytes:
         "text would give. Validate on text that calibration never saw."
     )
     warnings = [flattered] if overlap > _HARMLESS_OVERLAP else []
+    if stable and not stable.is_comparable:
+        warnings.append(f"Stable, version {stable.version}, was validated on other text, so no margin was applied.")
     return Verdict(
         passed=not cause,
         cause=cause,

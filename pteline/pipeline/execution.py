@@ -22,8 +22,6 @@ from pteline.store.workspace import Reference
 
 # Below this, a failure that gives no reason of its own is put down to the disk.
 _FULL_DISK_BYTES = 2_000_000
-# By default torch's idle threads spin for so long that a busy machine makes a step several times slower.
-_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "2000"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Execution:
     """One run's steps, and how each has ended so far."""
 
     # Without a __dict__, Prefect records this parameter by name and does not walk through it.
-    __slots__ = ("_slots", "cancelled", "failures", "logs", "on_event", "outcomes", "request", "steps")
+    __slots__ = ("_slots", "cancelled", "failures", "logs", "on_event", "outcomes", "recorded", "request", "steps")
 
     def __init__(self, request: Request, logs: Path, jobs: int, on_event: Callable[[Event], None]) -> None:
         self.request = request
@@ -55,6 +53,7 @@ class Execution:
         self.on_event = on_event
         self.outcomes: dict[Step, Outcome] = {}
         self.failures: dict[Step, PtelineError] = {}
+        self.recorded: list[Path] | PtelineError = []  # DVC's files for git, or why there are none
         self.cancelled = threading.Event()
         self._slots = Slots(jobs)
 
@@ -136,7 +135,7 @@ class Execution:
         scratch = workspace.scratch / uuid.uuid4().hex  # the child makes it, and its guard removes it
         call = Call(
             label=step.label,
-            function="pteline.pipeline.build:build",
+            function="pteline.build:build",
             arguments={
                 "function": step.function,
                 "arguments": step.arguments(self.artifacts),
@@ -146,11 +145,8 @@ class Execution:
             },
             log=self.logs / f"{step.label.replace(' ', '-')}.log",
             deadline_seconds=60 * self._deadline_minutes(),
-            scratch=(scratch, *step.scratch),
-            environment={
-                "TMPDIR": str(scratch),
-                **(_BRIEF_SPINNING if step.uses_all_cores else {"OMP_NUM_THREADS": "1"}),
-            },
+            scratch=(scratch,),
+            environment={"TMPDIR": str(scratch), **({} if step.uses_all_cores else {"OMP_NUM_THREADS": "1"})},
         )
 
         def relay(message: dict[str, int]) -> None:
@@ -166,6 +162,14 @@ class Execution:
     def _deadline_minutes(self) -> float:
         billions = parameter_count(self.request.checkpoint.spec) / 1e9
         return self.request.config.step_timeout_minutes or 30 + 120 * billions
+
+
+@contextlib.contextmanager
+def executing(request: Request, jobs: int, on_event: Callable[[Event], None]) -> Iterator[Execution]:
+    with request.workspace.in_use():
+        execution = Execution(request, request.workspace.new_log_folder(), jobs, on_event)
+        execution.forget_other_steps()
+        yield execution
 
 
 def reference_name(request: Request, step: Step) -> str:

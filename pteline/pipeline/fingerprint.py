@@ -9,6 +9,7 @@ import pteline
 from pteline.files import file_digest, value_digest
 
 _PACKAGE = Path(pteline.__file__).parent
+_SOURCES = (".py", ".jinja", ".yaml")
 # The libraries that can change a result, by import name. Prefect, pydantic and the like cannot.
 _LIBRARIES = (
     "executorch",
@@ -27,6 +28,12 @@ def code_digest(module: str) -> str:
     """A digest of `module`, of every pteline module that it reaches, and of the templates named after them."""
     sources = [_source(name) for name in _reached(module)]
     paths = [path for source in sources if source for path in (source, *source.parent.glob(f"{source.stem}.*.jinja"))]
+    return value_digest({path.relative_to(_PACKAGE).as_posix(): _cached_digest(path) for path in paths})
+
+
+def package_digest() -> str:
+    # `glob` follows the links to flows, tasks and configs only where it names a folder's level.
+    paths = [path for depth in ("*", "*/*", "*/*/*") for path in _PACKAGE.glob(depth) if path.suffix in _SOURCES]
     return value_digest({path.relative_to(_PACKAGE).as_posix(): _cached_digest(path) for path in paths})
 
 

@@ -1,17 +1,19 @@
 """The six stages as steps: what each one reads, and so what makes it run again."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pteline.backends.protocol import TargetOptions
+from pteline.errors import PtelineError
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
-from pteline.files import partial_name
 from pteline.pipeline.jobs.publish import RECEIPT_FILE
 from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import Step
 from pteline.quant.methods import SENSITIVITY_TOKENS, TOKENS
 from pteline.store.artifacts import Artifact
 from pteline.store.bundle import Inputs
-from pteline.store.releases import Release
+from pteline.store.margins import Margins, baseline_of
+from pteline.store.publishing import Receipt, still_stands
 
 _JOBS = "pteline.pipeline.jobs"
 
@@ -48,7 +50,10 @@ def steps_of(request: Request) -> list[Step]:
     )
     buildable = [target for target in request.targets if not target.unavailable]
     per_target = [step for target in buildable for step in _target_steps(request, target, statistics, reference)]
-    return [statistics, reference, *per_target] if buildable else []
+    building = [step for step in per_target if step.stage != "publish"]
+    verdicts = tuple(step for step in building if step.piece == "gates" and request.config.publish.all_or_nothing)
+    publishing = [replace(step, after=verdicts) for step in per_target if step.stage == "publish"]
+    return [statistics, reference, *building, *publishing] if buildable else []
 
 
 def _target_steps(request: Request, target: Target, statistics: Step, reference: Step) -> Iterator[Step]:
@@ -152,6 +157,7 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Ste
         verdict = Verdict.read(artifact.folder / VERDICT_FILE)
         return None if verdict.passed else verdict.message
 
+    margins = Margins.within(request.config.publish.model_dump())
     runner = target.backend.runner(target.options, request.checkpoint)
     facts = {
         "Context": f"{target.options.context} tokens, prefilled {target.options.chunk} at a time",
@@ -166,6 +172,7 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Ste
         function=f"{_JOBS}.judge:apply_gates",
         settings={
             "gates": target.gates,
+            "stable": target.stable and baseline_of(target.stable, margins, request.validation.digest),
             "title": f"{request.config.name}: {target.name}",
             "budget": target.budget,
             "spec": request.checkpoint.spec,
@@ -173,18 +180,19 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Ste
         },
         needs=needs,
         # For the comparison with the latest release. In the key, publishing would outdate its own report.
-        unkeyed={"releases": target.releases.folder, "inputs": _inputs(request), "options": _resolved(target)},
+        unkeyed={"releases": target.releases.location, "inputs": _inputs(request), "options": _resolved(target)},
         rejection=rejection,
     )
 
 
 def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> Step:
-    def is_latest_and_intact(artifact: Artifact) -> bool:
-        release = Release.read(artifact.folder / RECEIPT_FILE)
-        return target.releases.latest() == release and target.releases.is_intact(release)
+    def is_published(artifact: Artifact) -> bool:
+        try:
+            return still_stands(target.releases, Receipt.read(artifact.folder / RECEIPT_FILE))
+        except PtelineError:
+            return False  # the job will say what is wrong with the store
 
     config, checkpoint = request.config, request.checkpoint
-    staging = target.releases.folder / partial_name()
     return Step(
         stage="publish",
         piece="",
@@ -199,13 +207,14 @@ def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> S
         },
         needs=needs,
         unkeyed={
-            "staging": staging,
+            "releases": target.releases.location,
+            "kept": request.workspace.kept / config.name / target.name,
+            "project": config.folder,
             "config": config.model_copy(update={"targets": {target.name: _resolved(target)}}),
             "inputs": _inputs(request),
         },
-        scratch=(staging,),
-        disk_bytes=0 if config.publish.remote else target.file_bytes,
-        still_holds=is_latest_and_intact,
+        disk_bytes=0 if config.publish.remote and target.releases.folder else target.file_bytes,
+        still_holds=is_published,
     )
 
 
@@ -217,7 +226,8 @@ def _inputs(request: Request) -> Inputs:
     checkpoint = request.checkpoint
     return Inputs(
         source=request.config.model.source,
-        revision=checkpoint.hub_commit,
+        repo=request.config.model.repo,
+        revision=request.commit,
         checkpoint=checkpoint.digest,
         checkpoint_files=checkpoint.files,
         calibration_text=request.calibration.digest,

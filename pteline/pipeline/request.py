@@ -1,26 +1,27 @@
 """Everything that can be decided and checked before the long work, without loading a weight."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pteline.backends import BACKENDS
 from pteline.backends.budgets import budget_of, choices_of, fitted
 from pteline.backends.protocol import Backend, TargetOptions
 from pteline.backends.sharding import Shard, plan_shards
-from pteline.checkpoint.reader import Checkpoint, read_checkpoint
+from pteline.checkpoint.reader import Checkpoint
 from pteline.config import Config
 from pteline.data.samples import TextSource, text_source
 from pteline.documents import refuse
-from pteline.errors import InputError, UnavailableError, suggestion
+from pteline.errors import InputError, UnavailableError, UnreachableError, suggestion
 from pteline.model.spec import ModelSpec
+from pteline.pipeline.dvc_project import check_recordable
 from pteline.quant.allocation import Budget, Choices
 from pteline.quant.encodings import Encodings
 from pteline.quant.methods import Effort, Methods, methods_for
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
 from pteline.quant.windows import check_enough
+from pteline.sources.fetching import read_source
+from pteline.store.entries import STABLE, Entry
 from pteline.store.releases import ReleaseStore
 from pteline.store.workspace import Workspace
 
@@ -37,6 +38,7 @@ class Target:
     shards: list[Shard]
     file_bytes: int
     releases: ReleaseStore
+    stable: Entry | None  # only if the config sets a margin
     tool_versions: dict[str, str]
     unavailable: UnavailableError | None  # why this machine cannot build it
 
@@ -46,6 +48,7 @@ class Request:
     config: Config
     workspace: Workspace
     checkpoint: Checkpoint
+    commit: str | None  # of the source, on the hub or in git
     calibration: TextSource
     validation: TextSource
     targets: list[Target]
@@ -57,29 +60,51 @@ class Request:
 
 def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> Request:
     """Download the checkpoint if need be, and check it against the config. `only` picks targets."""
-    for name in only:
+    names = list(dict.fromkeys(only or config.targets))
+    for name in names:
         if name not in config.targets:
             raise InputError(f"--target {name}: the config has no such target. {suggestion(name, config.targets)}")
-    if config.publish.remote:
-        _check_writable(config.publish.remote)
+    stores = open_stores(config, workspace, names)
     calibration = text_source(config.calibration.data, "calibration")
     validation = text_source(config.validation.data, "validation")
-    checkpoint = read_checkpoint(config.model)
+    checkpoint, commit = read_source(config.model, workspace)
     tokenizer = checkpoint.tokenizer()
     for text in (calibration, validation):
         check_enough(text, tokenizer)
     targets, problems = [], []
-    for name in dict.fromkeys(only or config.targets):
+    for name in names:
         try:
-            targets.append(_resolve_target(name, config, checkpoint.spec, config.publish.remote or workspace.releases))
+            targets.append(_resolve_target(name, config, checkpoint.spec, *stores[name]))
         except InputError as error:
             problems.append(f"targets.{name}.{error}")
     if problems:
         raise refuse(f"With {config.model.source}, the config", problems)
-    return Request(config, workspace, checkpoint, calibration, validation, targets)
+    if config.publish.all_or_nothing and (stuck := next((t for t in targets if t.unavailable), None)):
+        raise UnavailableError(
+            f"{stuck.name}: {stuck.unavailable} With publish.all_or_nothing that holds back the rest."
+        )
+    return Request(config, workspace, checkpoint, commit, calibration, validation, targets)
 
 
-def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) -> Target:
+def open_stores(
+    config: Config, workspace: Workspace, targets: list[str]
+) -> dict[str, tuple[ReleaseStore, Entry | None]]:
+    """Checks that releases have somewhere to go."""
+    check_recordable(config, targets)
+    return {name: _open_store(config, workspace, name) for name in targets}
+
+
+def _open_store(config: Config, workspace: Workspace, target: str) -> tuple[ReleaseStore, Entry | None]:
+    store = ReleaseStore(f"{config.publish.remote or workspace.releases}/{config.name}/{target}")
+    try:
+        if config.publish.remote:
+            store.objects.check_writable()
+        return store, store.find(STABLE) if config.publish.has_margin and STABLE in store.channel_names() else None
+    except InputError as error:
+        raise UnreachableError(f"publish.remote: {error}") from None
+
+
+def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: ReleaseStore, stable: Entry | None) -> Target:
     options = _fit_to_model(config.targets[name], spec)
     backend = BACKENDS[options.backend]
     backend.check_options(spec, options)
@@ -110,7 +135,8 @@ def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Path) 
         gates=gates,
         shards=plan_shards(spec, encodings, backend, options),
         file_bytes=budget.file_bytes(spec, encodings),
-        releases=ReleaseStore(releases / config.name / name),
+        releases=releases,
+        stable=stable,
         tool_versions=tool_versions,
         unavailable=unavailable,
     )
@@ -128,9 +154,3 @@ def _fit_to_model(options: TargetOptions, spec: ModelSpec) -> TargetOptions:
         raise InputError(f"num_sharding: the model has {spec.num_hidden_layers} layers. Use no more shards than that.")
     options = options.model_copy(update={"max_seq_len": min(options.context, trained)})
     return options.model_copy(update={"prefill_ar_len": options.chunk})
-
-
-def _check_writable(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"publish.remote: {existing} is not a folder that you can write to. Give another path.")

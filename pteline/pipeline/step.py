@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -30,7 +29,7 @@ class Step:
     uses_all_cores: bool = False
     is_output: bool = True  # False if only its own stage reads the result
     disk_bytes: int = 0
-    scratch: tuple[Path, ...] = ()  # folders outside the workspace's that the job writes on its way
+    after: tuple["Step", ...] = ()  # must have succeeded too, though their results are not read
     still_holds: Callable[[Artifact], bool] = lambda artifact: True
     rejection: Callable[[Artifact], str | None] = lambda artifact: None
 
@@ -40,7 +39,7 @@ class Step:
 
     @property
     def parents(self) -> list["Step"]:
-        return [step for need in self.needs.values() for step in _as_list(need)]
+        return [step for need in self.needs.values() for step in _as_list(need)] + list(self.after)
 
     def ingredients(self, artifacts: Artifacts) -> dict[str, str]:
         """The parts of the key, by name, so that `plan` can say which one changed."""

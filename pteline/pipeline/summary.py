@@ -11,7 +11,7 @@ from pteline.pipeline.request import Target
 from pteline.pipeline.step import STAGES, Step
 from pteline.records import Record
 from pteline.store.bundle import RECIPE_FILE, REPORT_FILE
-from pteline.store.releases import Release
+from pteline.store.publishing import Receipt
 
 
 class Failure(Record):
@@ -44,6 +44,7 @@ class TargetSummary(Record):
     status: Literal["published", "rejected", "failed", "done"]  # `done` is for a stage short of publish
     bundle: Path | None
     version: int | None
+    remote: str | None  # where the release is, if that is not `bundle`
     report: Path | None
     recipe: Path | None  # the one that max_size_mb chose
     metrics: Metrics | None
@@ -57,17 +58,42 @@ class Summary(Record):
     name: str
     logs: Path
     targets: dict[str, TargetSummary]
+    dvc_files: list[Path]
+    dvc_error: Failure | None
 
 
-def summarize(execution: Execution) -> Summary:
+def summarize(execution: Execution, *, publishing: bool = True) -> Summary:
     targets = {target.name: _summarize_target(execution, target) for target in execution.request.targets}
-    return Summary(name=execution.request.config.name, logs=execution.logs, targets=targets)
+    culprit = next((name for name, target in targets.items() if target.error), None)
+    if publishing and culprit and execution.request.config.publish.all_or_nothing:
+        targets = {name: _held_back(target, culprit, targets[culprit]) for name, target in targets.items()}
+    recorded = execution.recorded
+    return Summary(
+        name=execution.request.config.name,
+        logs=execution.logs,
+        targets=targets,
+        dvc_files=recorded if isinstance(recorded, list) else [],
+        dvc_error=None if isinstance(recorded, list) else Failure.of(recorded),
+    )
+
+
+def published_bundles(execution: Execution) -> dict[str, Path]:
+    return {name: target.bundle for name, target in summarize(execution).targets.items() if target.bundle}
 
 
 def exit_code(execution: Execution) -> int:
     """A target that could not be judged outweighs one that was rejected."""
     errors = [*execution.failures.values(), *(target.unavailable for target in execution.request.targets)]
-    return min((error.exit_code for error in errors if error), default=0)
+    return min(
+        (error.exit_code for error in (*errors, execution.recorded) if isinstance(error, PtelineError)), default=0
+    )
+
+
+def _held_back(target: TargetSummary, name: str, culprit: TargetSummary) -> TargetSummary:
+    if target.status != "done" or not culprit.error:
+        return target
+    error = Failure(kind=culprit.error.kind, message=f"It is held back with {name}, by publish.all_or_nothing.")
+    return target.model_copy(update={"status": culprit.status, "cause": "held_back", "error": error})
 
 
 def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
@@ -75,8 +101,14 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
     artifacts = [execution.outcomes[step].artifact for step in steps if step in execution.outcomes]
     files = {name: artifact.folder / name for artifact in artifacts for name in artifact.files}
     verdict = Verdict.read(files[VERDICT_FILE]) if VERDICT_FILE in files else None
-    release = Release.read(files[RECEIPT_FILE]) if RECEIPT_FILE in files else None
-    bundle = target.releases.path_of(release) if release else None
+    store, warnings = target.releases, list(verdict.warnings) if verdict else []
+    release = Receipt.read(files[RECEIPT_FILE]) if RECEIPT_FILE in files else None
+    bundle = (store.folder or files[RECEIPT_FILE].parent) / release.folder_name if release else None
+    if release and not release.is_latest:
+        warnings.append(
+            f"`latest` is not version {release.version}, which was rolled back or overtaken. To move it there, "
+            f"run `pteline releases promote` with --channel latest --version {release.version}."
+        )
     failed = next((step for step in steps if step in execution.failures), None)
     error = execution.failures[failed] if failed else target.unavailable
     rejected = isinstance(error, GateError)
@@ -85,12 +117,13 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
         status="rejected" if rejected else "failed" if error else "published" if release else "done",
         bundle=bundle,
         version=release.version if release else None,
+        remote=f"{store.location}/{release.folder_name}" if release and not store.folder else None,
         report=bundle / REPORT_FILE if bundle else files.get(REPORT_FILE),
         recipe=next((path for path in recipes if path and path.exists()), None),
         metrics=_metrics(verdict) if verdict else None,
         cause=verdict.cause if verdict and rejected else failed.stage if failed else None,
         error=Failure.of(error) if error else None,
-        warnings=verdict.warnings if verdict else [],
+        warnings=warnings,
         stages={stage: _summarize_stage(execution, [s for s in steps if s.stage == stage]) for stage in STAGES},
     )
 

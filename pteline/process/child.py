@@ -21,6 +21,8 @@ from pteline.process.progress import Listener
 
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30
+# By default torch's idle threads spin for so long that a busy machine makes a step several times slower.
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "2000"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def start_child(call: Call, cancelled: threading.Event | None = None) -> Iterato
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env={**os.environ, **call.environment},
+            env={**_BRIEF_SPINNING, **os.environ, **call.environment},
             start_new_session=True,
         )
     assert guard.stdin is not None and guard.stdout is not None

@@ -47,12 +47,15 @@ class ArtifactStore:
 
     def find_content(self, digest: str) -> Artifact | None:
         """An intact artifact whose files have this digest, under whatever key."""
+        return next(filter(None, map(self.find, self.keys_of_content({digest}))), None)
+
+    def keys_of_content(self, digests: set[str]) -> list[str]:
+        keys = []
         for key in self.keys():
             with contextlib.suppress(OSError, ValueError):
-                record = ArtifactRecord.read(self.root / key / RECORD_FILE)
-                if value_digest(record.files) == digest and (artifact := self.find(key)):
-                    return artifact
-        return None
+                if value_digest(ArtifactRecord.read(self.root / key / RECORD_FILE).files) in digests:
+                    keys.append(key)
+        return keys
 
     def commit(self, key: str, staged: Path) -> Artifact:
         """Store `staged/files`, replacing whatever has this key."""

@@ -1,5 +1,6 @@
 """A bundle: the folder that ships, and the manifest that says what is in it and where it came from."""
 
+import contextlib
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +15,7 @@ MANIFEST_FILE = "manifest.json"
 REPORT_FILE = "report.html"
 RECIPE_FILE = "recipe.yaml"  # only where max_size_mb chose it
 MARKDOWN_REPORT_FILE = "report.md"  # for Prefect; it stays in the workspace
+DESCRIPTIONS = (REPORT_FILE, RECIPE_FILE, MANIFEST_FILE)
 
 
 class Inputs(Record):
@@ -23,6 +25,12 @@ class Inputs(Record):
     checkpoint_files: dict[str, str]
     calibration_text: str
     validation_text: str
+    repo: str | None = None
+
+
+class Code(Record):
+    pteline: str | None = None  # a digest of its sources, which tells builds of one version apart
+    project_commit: str | None = None  # of the git repository that holds the config
 
 
 class Runner(Record):
@@ -46,10 +54,16 @@ class Manifest(Stored):
     runner: Runner
     # Digests of the workspace's artifacts that stand in for a file which the host cannot run or score.
     stand_ins: dict[str, str] = {}
+    code: Code = Code()
 
     @property
     def options(self) -> dict[str, Any]:
         return self.config["targets"][self.target]
+
+    @property
+    def score(self) -> dict[str, Any]:
+        """That of the highest rung that has one."""
+        return [rung["score"] for rung in self.measurements["rungs"] if rung["score"]][-1]
 
 
 @dataclass(frozen=True)
@@ -60,8 +74,15 @@ class Bundle:
 
 def identity_of(digests: dict[str, str]) -> str:
     """The digest of model, tokenizer and template. The other files only describe them."""
-    descriptions = (REPORT_FILE, MANIFEST_FILE, RECIPE_FILE)
-    return value_digest({name: digest for name, digest in digests.items() if name not in descriptions})
+    return value_digest({name: digest for name, digest in digests.items() if name not in DESCRIPTIONS})
+
+
+def bundle_files(folder: Path) -> set[str]:
+    """The names in a folder that belong to a bundle there."""
+    with contextlib.suppress(OSError, ValueError):
+        listed = {MANIFEST_FILE, *Manifest.read(folder / MANIFEST_FILE).files}
+        return listed & {path.name for path in folder.iterdir()}
+    return set()
 
 
 def open_bundle(folder: Path) -> Bundle:

@@ -1,10 +1,11 @@
-"""Freeing what no pipeline's latest run refers to. Releases are never touched."""
+"""Freeing what neither a pipeline's latest run nor a release needs."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
 from pteline.records import Record
-from pteline.store.workspace import Workspace
+from pteline.store.workspace import Kept, Workspace
 
 _LOGS_KEPT = 10
 
@@ -23,9 +24,9 @@ def collect_garbage(workspace: Workspace, *, everything: bool, dry_run: bool) ->
         if not is_alone:
             return Collected(in_use=True)
         keys = set(workspace.artifacts.keys())
-        kept = set() if everything else keys & _referenced_keys(workspace)
+        kept = _keys_of_releases(workspace) | (set() if everything else keys & _referenced_keys(workspace))
         doomed = [workspace.artifacts.root / key for key in keys - kept]
-        doomed += [workspace.scratch, *sorted(workspace.logs.glob("*"))[:-_LOGS_KEPT]]
+        doomed += [workspace.scratch, *sorted(workspace.logs.glob("[0-9]*"))[:-_LOGS_KEPT]]
         # Shards link to the quantized weights, so a file is freed only with its last name.
         staying = _sizes_by_inode([workspace.artifacts.root / key for key in kept])
         freed = sum(size for inode, size in _sizes_by_inode(doomed).items() if inode not in staying)
@@ -40,6 +41,14 @@ def collect_garbage(workspace: Workspace, *, everything: bool, dry_run: bool) ->
 def _referenced_keys(workspace: Workspace) -> set[str]:
     names = (path.relative_to(workspace.references).with_suffix("") for path in workspace.references.rglob("*.json"))
     return {reference.key for name in names if (reference := workspace.reference(str(name)))}
+
+
+def _keys_of_releases(workspace: Workspace) -> set[str]:
+    digests: set[str] = set()
+    for path in workspace.kept.rglob("*.json"):
+        with contextlib.suppress(OSError, ValueError):
+            digests.update(Kept.read(path).stand_ins.values())
+    return set(workspace.artifacts.keys_of_content(digests))
 
 
 def _sizes_by_inode(folders: list[Path]) -> dict[int, int]:

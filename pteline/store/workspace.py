@@ -16,11 +16,24 @@ from pteline.store.artifacts import ArtifactStore
 from pteline.store.bundle import Bundle
 
 
+def default_root() -> Path:
+    return Path(os.environ.get("PTELINE_WORKSPACE") or ".pteline")
+
+
 class Reference(Stored):
     """The artifact that a step of a pipeline used last, and the parts of its key."""
 
     key: str
     ingredients: dict[str, str]
+
+
+class Kept(Stored):
+    """The artifacts that one release needs to be run or scored on the host."""
+
+    stand_ins: dict[str, str]
+
+
+_HELD = contextlib.ExitStack()
 
 
 class Workspace:
@@ -29,6 +42,7 @@ class Workspace:
         self.artifacts = ArtifactStore(self.root / "artifacts")
         self.references = self.root / "references"
         self.releases = self.root / "releases"
+        self.kept = self.root / "kept"
         self.scratch = self.root / "scratch"
         self.logs = self.root / "logs"
         self.prefect = self.root / "prefect"
@@ -73,6 +87,10 @@ class Workspace:
         with (self.locks / "pteline").open() as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             yield
+
+    def hold(self) -> None:
+        """In use until this process ends."""
+        _HELD.enter_context(self.in_use())
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[bool]:

@@ -11,12 +11,14 @@ from pteline.quant.allocation import Budget
 from pteline.quant.recipe import Gates
 from pteline.quant.windows import WINDOWS_FILE, Windows, overlap
 from pteline.store.bundle import RECIPE_FILE, Inputs
+from pteline.store.margins import Baseline
 from pteline.store.releases import ReleaseStore
 
 
 def apply_gates(
     out: Path,
     gates: Gates,
+    stable: Baseline | None,
     budget: Budget,
     title: str,
     spec: ModelSpec,
@@ -25,13 +27,13 @@ def apply_gates(
     quantized: Path,
     statistics: Path,
     reference: Path,
-    releases: Path,
+    releases: str,
     inputs: Inputs,
     options: dict[str, object],
 ) -> None:
     validation, calibration = (Windows.read(folder / WINDOWS_FILE).windows for folder in (reference, statistics))
     measurements = Measurements.read(measured / MEASUREMENTS_FILE)
-    verdict = judge(measurements, gates, overlap(validation, calibration), budget.max_bytes)
+    verdict = judge(measurements, gates, overlap(validation, calibration), budget.max_bytes, stable)
     verdict.write(out / VERDICT_FILE)
     figures = gather_figures(spec, quantized, budget, latest_release(ReleaseStore(releases), inputs, options))
     figures.write(out / FIGURES_FILE)

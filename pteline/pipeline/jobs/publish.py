@@ -1,6 +1,7 @@
 """publish: the bundle goes into the release store, and the artifact is a receipt for it."""
 
 import shutil
+import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,22 @@ from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.errors import GateError
 from pteline.evaluation.figures import FIGURES_FILE, Figures
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
-from pteline.files import folder_digests, value_digest
-from pteline.pipeline.fingerprint import library_versions
+from pteline.files import folder_digests, link_or_copy, value_digest, write_atomically
+from pteline.pipeline.fingerprint import library_versions, package_digest
 from pteline.store.bundle import (
     MANIFEST_FILE,
     MODEL_FILE,
     RECIPE_FILE,
     REPORT_FILE,
+    Code,
     Inputs,
     Manifest,
     Runner,
     identity_of,
 )
+from pteline.store.publishing import publish_bundle
 from pteline.store.releases import ReleaseStore
+from pteline.store.workspace import Kept
 
 RECEIPT_FILE = "release.json"
 
@@ -38,19 +42,21 @@ def publish(
     model: Path,
     judged: Path,
     reference: Path,
-    staging: Path,
+    releases: str,
+    kept: Path,
+    project: Path,
     config: dict[str, Any],
     inputs: Inputs,
     tool_versions: dict[str, str],
     quantized: Path | None = None,
     twin: Path | None = None,
 ) -> None:
-    """`staging` is a new folder inside the target's release store, so that one rename publishes it."""
+    """If the store is not a folder, the artifact also holds the bundle."""
     verdict = Verdict.read(judged / VERDICT_FILE)
     if not verdict.passed:
         raise GateError(verdict.message)
-    staging.mkdir(parents=True)
-    shutil.copyfile(model / MODEL_FILE, staging / MODEL_FILE)
+    (staging := out / "staging").mkdir()
+    link_or_copy(model / MODEL_FILE, staging / MODEL_FILE)
     for file in (REPORT_FILE, RECIPE_FILE):
         if (judged / file).exists():
             shutil.copyfile(judged / file, staging / file)
@@ -77,6 +83,23 @@ def publish(
             for role, folder in (("quantized", quantized), ("twin", twin))
             if folder
         },
+        code=Code(pteline=package_digest(), project_commit=_commit_of(project)),
     )
     manifest.write(staging / MANIFEST_FILE)
-    ReleaseStore(staging.parent).publish(staging, manifest.identity).write(out / RECEIPT_FILE)
+    store = ReleaseStore(releases)
+    receipt = publish_bundle(store, staging)
+    receipt.write(out / RECEIPT_FILE)
+    if stand_ins := Manifest.read(staging / MANIFEST_FILE).stand_ins:
+        write_atomically(kept / f"{receipt.folder_name}.json", Kept(stand_ins=stand_ins).to_json())
+    if store.folder:
+        shutil.rmtree(staging)
+    else:
+        staging.rename(out / receipt.folder_name)
+
+
+def _commit_of(folder: Path) -> str | None:
+    """It ends in `-dirty` if a tracked file differs from it."""
+    if not shutil.which("git"):
+        return None
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False).stdout.strip() or None

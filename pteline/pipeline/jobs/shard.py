@@ -1,16 +1,13 @@
 """shard: a folder with all that lowering one run of layers reads, and nothing else."""
 
-import shutil
 from pathlib import Path
 
 from pteline.backends.sharding import SHARD_FILE, Shard
+from pteline.files import link_or_copy
 from pteline.quant.encodings import ENCODINGS_FILE
 
 
 def cut_shard(out: Path, layers: tuple[int, int], blocks: list[str], quantized: Path) -> None:
     for name in [ENCODINGS_FILE, *(f"{block}.safetensors" for block in blocks)]:
-        try:
-            (out / name).hardlink_to(quantized / name)
-        except OSError:  # a file system without links
-            shutil.copyfile(quantized / name, out / name)
+        link_or_copy(quantized / name, out / name)
     Shard(start=layers[0], stop=layers[1]).write(out / SHARD_FILE)

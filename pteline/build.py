@@ -1,4 +1,4 @@
-"""The child's side of a step: run its job in a scratch folder, and store the result in one rename."""
+"""Private. The child's side of a step: run its job in a scratch folder, and store the result in one rename."""
 
 from pathlib import Path
 from typing import Any

@@ -1,0 +1,69 @@
+"""The export flow as a deployment runs it: from parameters that the UI shows as a form."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from prefect import State, flow, get_run_logger
+from prefect.states import Failed
+from pydantic import Field
+
+from pteline.config import Config, load_config
+from pteline.errors import PtelineError
+from pteline.flows.export import EXPORT_FLOW, carry_out
+from pteline.pipeline.cores import available_cores
+from pteline.pipeline.execution import Execution, executing
+from pteline.pipeline.planning import check_disk_space
+from pteline.pipeline.request import Request, prepare
+from pteline.pipeline.tidings import is_rejection, tidings_of_refusal
+from pteline.quant.methods import Effort
+from pteline.store.workspace import Workspace, default_root
+from pteline.tasks.events import announce
+
+
+@flow(name=EXPORT_FLOW, persist_result=False)
+def export_config(
+    config: Annotated[str, Field(description="The pipeline's YAML file.")],
+    targets: Annotated[list[str], Field(description="Leave it empty for all.")] = [],  # noqa: B006 - never changed
+    source: Annotated[str, Field(description="Another checkpoint than the config's.")] = "",
+    revision: Annotated[str, Field(description="A branch, tag or commit, on the hub or in DVC.")] = "",
+    effort: Annotated[
+        Literal["as configured", Effort], Field(description="How long quantize works.")
+    ] = "as configured",
+    overrides: Annotated[list[str], Field(description="KEY=VALUE, as for --set.")] = [],  # noqa: B006
+) -> State[Any]:
+    """Calibrates, quantizes, shards, lowers, validates and publishes."""
+    try:
+        values = {"model.source": source.strip(), "model.revision": revision.strip()}
+        if effort != "as configured":
+            values |= {f"targets.{name}.effort": effort for name in load_config(Path(config), overrides).targets}
+        chosen = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items() if value]
+        loaded = load_config(Path(config), [*overrides, *chosen])
+    except PtelineError as error:
+        return Failed(message=str(error))
+    try:
+        request = checked(loaded, targets)
+    except PtelineError as error:
+        return refused(loaded, targets, error)
+    with running(request) as execution:
+        return carry_out(execution)
+
+
+def checked(config: Config, targets: list[str]) -> Request:
+    request = prepare(config, Workspace(default_root()), targets)
+    check_disk_space(request)
+    return request
+
+
+def refused(config: Config, targets: list[str], error: PtelineError) -> State[Any]:
+    announce(tidings_of_refusal(config, targets, error))
+    return Failed(name="Rejected" if is_rejection(error) else "Failed", message=str(error))
+
+
+@contextlib.contextmanager
+def running(request: Request) -> Iterator[Execution]:
+    with executing(request, available_cores(), lambda event: None) as execution:
+        get_run_logger().info("Each step's log is in %s.", execution.logs)
+        yield execution

@@ -1,0 +1,62 @@
+"""Reading a checkpoint from any place. Copies from S3 and DVC are artifacts, so they are checked, reused and freed."""
+
+import uuid
+from pathlib import Path
+
+from pteline.checkpoint.reader import Checkpoint, read_checkpoint
+from pteline.checkpoint.source import ModelSource
+from pteline.errors import InputError, UnreachableError
+from pteline.files import value_digest
+from pteline.sources.looking import look_at, run_for
+from pteline.sources.places import Place, places_of
+from pteline.sources.snapshot import Snapshot
+from pteline.store.artifacts import FILES_FOLDER
+from pteline.store.workspace import Reference, Workspace
+
+_DOWNLOAD_SECONDS = 24 * 3600
+
+
+def read_source(model: ModelSource, workspace: Workspace) -> tuple[Checkpoint, str | None]:
+    """Also gives the commit, of the hub or of git, that model.source was taken from."""
+    copies: dict[Place, Path] = {}
+    local, commit = model, None
+    for place in places_of(model):
+        if place.kind in ("s3", "dvc"):
+            snapshot = look_at(place)
+            copies[place] = _copy_of(place, snapshot, workspace) / (snapshot.named or "")
+            local = local.model_copy(update={place.key: str(copies[place])})
+            if place.key == "source":
+                local, commit = local.model_copy(update={"repo": None, "revision": None}), snapshot.commit
+    try:
+        checkpoint = read_checkpoint(local)
+    except InputError as error:
+        notes = [f" ({path} is a copy of {place}.)" for place, path in copies.items() if str(path) in str(error)]
+        raise type(error)(str(error) + "".join(notes)) from None
+    return checkpoint, commit or checkpoint.hub_commit
+
+
+def _copy_of(place: Place, snapshot: Snapshot, workspace: Workspace) -> Path:
+    if not snapshot.files:
+        raise UnreachableError(f"model.{place.key}: {place} holds no checkpoint files. Give the folder that has them.")
+    workspace.hold()  # or `gc` could free the copy before the run begins
+    key = value_digest([place.repo, place.path, snapshot.version])
+    with workspace.lock(key):
+        if not workspace.artifacts.find(key):
+            _download(place, snapshot, workspace, key)
+    workspace.set_reference(f"_sources/{value_digest([place.repo, place.path])}", Reference(key=key, ingredients={}))
+    return workspace.artifacts.root / key / FILES_FOLDER
+
+
+def _download(place: Place, snapshot: Snapshot, workspace: Workspace, key: str) -> None:
+    where = {"address": place.path, "with_weights": place.with_weights}
+    scratch = workspace.scratch / uuid.uuid4().hex
+    arguments = {
+        "function": f"pteline.sources.{place.kind}:download",
+        "arguments": {"snapshot": snapshot}
+        | (where if place.kind == "s3" else {"repo": place.repo, "path": place.path}),
+        "store": workspace.artifacts.root,
+        "key": key,
+        "scratch": scratch,
+    }
+    log = workspace.new_log_folder() / f"download-{place.key}.log"
+    run_for(place, "pteline.build:build", arguments, scratch, log, _DOWNLOAD_SECONDS)

@@ -1,0 +1,41 @@
+"""Copying a release into a folder of the user's."""
+
+import shutil
+from pathlib import Path
+
+from pteline.errors import InputError
+from pteline.files import PARTIAL_PREFIX, has_digest, partial_name, replace_file
+from pteline.store.bundle import MANIFEST_FILE, bundle_files
+from pteline.store.entries import Entry
+from pteline.store.releases import ReleaseStore
+from pteline.store.verification import damage_error, problem_with
+
+
+def pull(store: ReleaseStore, entry: Entry, folder: Path) -> None:
+    """Replaces a bundle that is there, and leaves other files alone. Nothing changes until every file has verified."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--to: {folder} is a file. Give a folder.")
+    earlier = bundle_files(folder)
+    wanted = [name for name, facts in entry.files.items() if not has_digest(folder / name, facts.sha256)]
+    if taken := [name for name in wanted if (folder / name).exists() and name not in earlier]:
+        raise InputError(
+            f"--to: {folder / taken[0]} exists and is not from a release. Move it, or give another folder."
+        )
+    for stale in folder.glob(f"{PARTIAL_PREFIX}*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    is_new = not folder.exists()
+    (staged := folder / partial_name()).mkdir(parents=True)
+    try:
+        for name in wanted:
+            with (staged / name).open("wb") as file:
+                measured = store.measure(entry.key_of(name), file.write)
+            if problem := problem_with(entry, name, measured):
+                raise damage_error(store, problem)
+        for name in earlier - entry.files.keys():
+            (folder / name).unlink()
+        for name in sorted(wanted, key=lambda name: name == MANIFEST_FILE):
+            replace_file(staged / name, folder / name)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
