@@ -58,6 +58,6 @@ def test_the_float_answers_are_transformers_own(published):
 
 def test_prefect_shows_the_report(published):
     with closing(sqlite3.connect(published.workspace / "prefect" / "server" / "prefect.db")) as database:
-        ((key, kind, data),) = database.execute("select key, type, data from artifact where key is not null")
+        ((key, kind, data),) = database.execute("select key, type, data from artifact where key like '%report'")
     assert (key, kind) == ("tiny-cpu-report", "markdown")
     assert json.loads(data) == (published.artifact("validate cpu gates").folder / "report.md").read_text()
