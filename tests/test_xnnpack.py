@@ -162,7 +162,7 @@ def test_a_tied_table_is_stored_once_and_serves_both_ends(recipe, tmp_path):
     assert offsets == sorted(offsets)
 
 
-def test_a_stamped_piece_has_the_bytes_of_one_compiled_with_a_symbolic_length(tmp_path):
+def test_a_stamped_piece_has_the_bytes_of_one_compiled_with_a_symbolic_length_and_every_pass(tmp_path):
     build = Build(tmp_path, "targets.cpu.quantization=mixed.yaml")
     parts, stamper = XnnpackParts(build.spec, build.quantized), Stamper()
     template, other = (Piece("middle", layer).module(parts) for layer in (0, 1))
@@ -170,7 +170,7 @@ def test_a_stamped_piece_has_the_bytes_of_one_compiled_with_a_symbolic_length(tm
     assert stamper.stamp(template) is None
     stamper.remember(template, compile_piece("template", template, inputs))
     symbolic = [{1: torch.export.Dim("tokens", min=1, max=inputs[0].shape[1])}] * len(inputs)
-    assert stamper.stamp(other) == compile_piece("other", other, inputs, symbolic)
+    assert stamper.stamp(other) == compile_piece("other", other, inputs, symbolic, every_pass=True)
 
 
 def test_a_template_with_two_equal_tensors_is_not_used_where_they_differ():

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.utils import tag_constant_data
 from executorch.exir.delegate import executorch_call_delegate
 from torch import Tensor, nn
@@ -23,6 +24,8 @@ from pteline.errors import PtelineError
 DATA_ALIGNMENT = 16
 
 _SHA256 = re.compile(rb"[0-9a-f]{64}")
+# The backend's other passes are for clones, convolutions, and the like, and each traces the whole graph again.
+_ONLY_LINEAR_PASS = CompileSpec("dqlinear_partitioner", b"")
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,25 @@ class Delegate:
 
 
 class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
+    def __init__(self, every_pass: bool) -> None:
+        super().__init__()
+        self._every_pass = every_pass
+
     def partition(self, exported_program: Any) -> Any:
         """The stock partitioner leaves the constants of elementwise operators, such as a norm's weight, outside."""
+        if not self._every_pass and not any("clone" in str(node.target) for node in exported_program.graph.nodes):
+            self.delegation_spec: Any = self.delegation_spec._replace(compile_specs=[_ONLY_LINEAR_PASS])
         result = super().partition(exported_program)
         tag_constant_data(result.tagged_exported_program)
         return result
 
 
-def compile_piece(name: str, module: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes: Any = None) -> Delegate:
+def compile_piece(
+    name: str, module: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes: Any = None, every_pass: bool = False
+) -> Delegate:
     exported = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
     config = EdgeCompileConfig(_check_ir_validity=False)
-    edge = to_edge_transform_and_lower(exported, partitioner=[_Partitioner()], compile_config=config)
+    edge = to_edge_transform_and_lower(exported, partitioner=[_Partitioner(every_pass)], compile_config=config)
     program = edge.exported_program()
     calls = [node for node in program.graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
     if [call.target for call in calls] != [executorch_call_delegate]:
