@@ -64,6 +64,17 @@ def connected(
         yield
 
 
+def join() -> None:
+    """For what only makes sense on a shared server."""
+    if not has_server():
+        raise InputError(
+            "Labs meet on a Prefect server. Start one with `pteline serve`, and set PREFECT_API_URL to its address, "
+            "such as http://127.0.0.1:4200/api."
+        )
+    os.environ.update(_NO_ANALYTICS)
+    _check_reachable()
+
+
 @contextlib.contextmanager
 def _own_server(workspace: Workspace, logs: Path, ui: Address | None, meanwhile: Callable[[], Any]) -> Iterator[None]:
     home, address = workspace.prefect / "server", ui or Address("127.0.0.1", 0)

@@ -25,7 +25,7 @@ def export(name: str, execution: Execution) -> State[Any]:
 
 def carry_out(execution: Execution) -> State[Any]:
     """The body of an export. It leaves each step's outcome in `execution`."""
-    _run_steps(execution)
+    run_steps(execution)
     if is_to_record(execution):
         record_in_dvc(execution)
     summary = summarize(execution)
@@ -40,7 +40,7 @@ def carry_out(execution: Execution) -> State[Any]:
     return Failed(name="Rejected" if is_rejected else "Failed", message=" ".join(problems))
 
 
-def _run_steps(execution: Execution) -> None:
+def run_steps(execution: Execution) -> None:
     """A step that fails stops only the steps that need it."""
     futures: dict[Step, PrefectFuture[str]] = {}
     running: dict[PrefectFuture[str], Piece] = {}
@@ -49,7 +49,7 @@ def _run_steps(execution: Execution) -> None:
             for step in execution.ready():
                 if step not in futures:
                     piece = Piece(execution, step)
-                    futures[step] = submit(piece, after=[futures[parent] for parent in step.parents])
+                    futures[step] = submit(piece, after=[futures[parent] for parent in execution.parents_of(step)])
                     running[futures[step]] = piece
             if not running:
                 break

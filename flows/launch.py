@@ -1,9 +1,10 @@
-"""Running one export as a flow. Prefect is imported only once the connection has set its settings."""
+"""Running one export or tuning as a flow. Prefect is imported only once the connection has set its settings."""
 
 import contextlib
 import time
+from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 from pteline.flows.connection import connected
 from pteline.pipeline.execution import Execution
@@ -11,13 +12,10 @@ from pteline.pipeline.execution import Execution
 _RECORDING_SECONDS = 15
 
 
-def run_export(execution: Execution) -> None:
-    with connected(
-        execution.request.workspace, execution.logs, meanwhile=lambda: import_module("pteline.flows.export")
-    ):
-        from pteline.flows.export import export
-
-        state = export(execution.request.config.name, execution, return_state=True)
+def launch(name: Literal["export", "tune"], execution: Execution) -> None:
+    load = partial(import_module, f"pteline.flows.{name}")
+    with connected(execution.request.workspace, execution.logs, meanwhile=load):
+        state = getattr(load(), name)(execution.request.config.name, execution, return_state=True)
         tasks = len(execution.outcomes.keys() | execution.failures.keys()) + bool(execution.recorded)
         _await_recording(state.state_details.flow_run_id, tasks)
         if execution.ready():

@@ -22,7 +22,8 @@ from pteline.backends import BACKENDS
 from pteline.backends.protocol import TargetOptions
 from pteline.checkpoint.source import ModelSource, expanded
 from pteline.data.locations import absolute_location
-from pteline.documents import describe_problems, parse_yaml, read_mapping, refuse
+from pteline.device.options import DeviceGates
+from pteline.documents import describe_problems, parse_yaml, read_mapping, refuse, without_blanks
 from pteline.errors import InputError, suggestion
 from pteline.quant.recipe import FormatVersion, read_recipe
 from pteline.records import Settings
@@ -69,7 +70,7 @@ class CalibrationConfig(Settings):
     seed: int = Field(default=0, ge=0, lt=2**63)
 
 
-class ValidationConfig(Settings):
+class ValidationConfig(DeviceGates):
     data: _DataFiles = Field(default_factory=list)
     max_kl: PositiveFloat | None = None
     max_ppl_ratio: PositiveFloat | None = None
@@ -128,8 +129,8 @@ def config_from(content: dict[str, Any], base: Path, origin: object, overrides: 
     for override in overrides:
         content = _with_override(content, override)
     content = {
-        key: _without_blanks(section) if isinstance(section, dict) and key != "targets" else section
-        for key, section in _without_blanks(content).items()
+        key: without_blanks(section) if isinstance(section, dict) and key != "targets" else section
+        for key, section in without_blanks(content).items()
     }
     if exposed := keys_with_secrets(content):  # first, since other problems quote their values
         raise refuse(origin, [f"{key}: {_NO_SECRETS}" for key in exposed])
@@ -162,11 +163,6 @@ def _with_value(section: Any, parts: list[str], value: Any) -> Any:
     length = next((n for n in range(len(parts), 1, -1) if ".".join(parts[:n]) in section), 1)
     key = ".".join(parts[:length])
     return section | {key: _with_value(section.get(key), parts[length:], value)}
-
-
-def _without_blanks(section: dict[Any, Any]) -> dict[str, Any]:
-    """A key with nothing after it means its default."""
-    return {str(key): value for key, value in section.items() if value is not None}
 
 
 def _read_targets(given: dict[str, Any], base: Path, problems: list[str]) -> dict[str, TargetOptions]:

@@ -103,6 +103,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return content
 
 
+def without_blanks(section: dict[Any, Any]) -> dict[str, Any]:
+    """A key with nothing after it means its default."""
+    return {str(key): value for key, value in section.items() if value is not None}
+
+
 def describe_problems(error: ValidationError, model: type[BaseModel], prefix: Sequence[str] = ()) -> list[str]:
     """One line for each mistake, led by its dotted key."""
     problems = []

@@ -40,10 +40,17 @@ class OutOfMemoryError(PtelineError):
 
 class CrashError(PtelineError):
     kind = "crash"
+    is_fault = False  # of native code, and no signal from outside
 
 
 class DeadlineError(PtelineError):
     kind = "deadline"
+
+
+class LabError(PtelineError):
+    """A device, or what drives it, failed. That says nothing about the model."""
+
+    kind = "lab"
 
 
 def error_of_kind(kind: str, message: str) -> PtelineError:

@@ -1,12 +1,24 @@
 """Typed records, and the versioned JSON files that hold them."""
 
 import json
+import re
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(s|sec|second|m|min|minute|h|hour|d|day)?s?", re.IGNORECASE)
+
+
+def _seconds(given: object) -> float:
+    if not (match := _DURATION.fullmatch(str(given).strip())) or str(given).lower().endswith("ms"):
+        raise ValueError("write a time as seconds, or as 30s, 10m, 2h or 1d.")
+    return float(match[1]) * _UNITS[(match[2] or "s")[0].lower()]
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds)]
 
 
 class Record(BaseModel):

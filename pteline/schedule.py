@@ -1,35 +1,23 @@
 """A config's `schedule`: when the watch flow looks at the source."""
 
-import re
 from datetime import datetime
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from pteline.records import Settings
+from pteline.records import Seconds, Settings
 
 SETTLE_SECONDS = 30
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION = re.compile(r"(\d+(?:\.\d+)?)\s*(s|sec|second|m|min|minute|h|hour|d|day)?s?", re.IGNORECASE)
 _ALIASES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
-
-
-def _seconds(given: object) -> float:
-    if not (match := _DURATION.fullmatch(str(given).strip())) or str(given).lower().endswith("ms"):
-        raise ValueError("write a time as seconds, or as 30s, 10m, 2h or 1d.")
-    return float(match[1]) * _UNITS[(match[2] or "s")[0].lower()]
-
-
-_Seconds = Annotated[float, BeforeValidator(_seconds)]
 
 
 class Schedule(Settings):
     cron: str | None = None
-    interval: Annotated[_Seconds, Field(ge=1)] | None = None
+    interval: Annotated[Seconds, Field(ge=1)] | None = None
     timezone: str = "UTC"
-    settle: _Seconds = SETTLE_SECONDS
+    settle: Seconds = SETTLE_SECONDS
 
     @model_validator(mode="before")
     @classmethod

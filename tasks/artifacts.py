@@ -7,17 +7,20 @@ from collections.abc import Iterator
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
+from pteline.device.tuning import TUNING_REPORT_FILES
 from pteline.pipeline.summary import Summary
 from pteline.store.bundle import MARKDOWN_REPORT_FILE
 from pteline.tasks.stages import Piece
+
+_REPORTS = (MARKDOWN_REPORT_FILE, TUNING_REPORT_FILES[1])
 
 
 def attach_report(piece: Piece) -> None:
     """Called from the flow, since a reused task has no body to do it in."""
     artifact = piece.outcome.artifact
-    if MARKDOWN_REPORT_FILE in artifact.files:
-        with _attaching(f"{piece.execution.request.config.name}-{piece.step.target}-report") as key:
-            create_markdown_artifact((artifact.folder / MARKDOWN_REPORT_FILE).read_text(encoding="utf-8"), key=key)
+    for file in (artifact.folder / name for name in _REPORTS if name in artifact.files):
+        with _attaching(f"{piece.execution.request.config.name}-{piece.step.target}-{file.stem}") as key:
+            create_markdown_artifact(file.read_text(encoding="utf-8"), key=key)
 
 
 def attach_figures(summary: Summary) -> None:

@@ -1,9 +1,11 @@
 """A user's folder, and pteline run in it as a user would."""
 
+import contextlib
 import json
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,6 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
+import httpx
 import psutil
 import pytest
 from pydantic_core import to_jsonable_python
@@ -175,6 +178,23 @@ def finish(process, expect=0):
     assert process.returncode == expect, f"exit {process.returncode}\n{stdout}\n{stderr}"
     assert "Traceback" not in stderr
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+@contextlib.contextmanager
+def serving(project):
+    process = project.start("serve", "pteline.yaml", "--port", "0", "--json")
+    try:
+        lines = []
+        while lines[-1:] != ["}\n"]:
+            lines.append(process.stdout.readline())
+            assert lines[-1], process.stderr.read()
+        with httpx.Client(base_url=json.loads("".join(lines))["ui"], trust_env=False, timeout=120) as server:
+            yield server
+        process.send_signal(signal.SIGINT)
+        finish(process)
+    finally:
+        process.kill()
+    wait_until(lambda: not project.processes(), 30)
 
 
 def needs_npu():

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from bench import Bench, order_of
 from project import CONFIG, NPU_CONFIG, STAGES, Project, finish, needs_npu, reused, wait_until
+from pteline.device.agreement import Script, compare
+from pteline.lab.android import run_on_phone
 from tiny import edit_tensors, save_tiny
 
 pytestmark = needs_npu()
@@ -39,6 +42,23 @@ def test_the_bundle_says_what_ran_and_what_did_not(npu):
     assert described["shared_encodings"]["status"] == "passed"
     assert [rung["status"] for rung in manifest["measurements"]["rungs"]][-2:] == ["passed", "not run"]
     assert "it ran a twin" in report.read_text() and "share the first 16 of 16 greedy tokens" in report.read_text()
+
+
+def test_the_emulator_agrees_with_the_simulation_and_is_never_timed(npu, tmp_path):
+    target = npu.stage("validate", "--set", "targets.npu.device=host")
+    assert (target["device"]["outcome"], target["device"]["speeds"]) == ("emulated", [])
+    assert "Not run on a device, so not timed" in Path(target["report"]).read_text()
+
+    # The same through adb, where the runner takes token ids and gives bytes. Only the twin loads on an emulator.
+    built = npu.build_here("validate npu prompts", "targets.npu.device=host")
+    written, bench = Script.read(built["validate npu prompts"] / "script.json"), Bench(tmp_path / "bench")
+    (request,) = npu.request().targets
+    files = (built["validate npu twin-assembly"] / "model.pte", built["calibrate reference"] / "tokenizer.json")
+    needs = {"runner": request.runner, "tools": request.tool_versions, "prompts": written.prompts[:1], "new_tokens": 4}
+    bench.plug("A1")
+    (reading,) = run_on_phone(*order_of(*files, **needs), bench.config(), "A1")["model"].readings
+    assert compare(written.expected[0], reading).problem is None and compare(written.expected[1], reading).problem
+    assert reading.decoded == 3
 
 
 def test_generate_and_eval_find_their_stand_ins_or_say_how_to(npu, tmp_path):

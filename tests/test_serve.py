@@ -1,36 +1,15 @@
 """`pteline serve`: a real Prefect server, its UI, and the watch flow."""
 
-import contextlib
-import json
 import shutil
-import signal
 import socket
 import time
 
-import httpx
 import pytest
 
 from bundles import publish
-from project import finish, wait_until
+from project import serving, wait_until
 from pteline.store.releases import ReleaseStore
 from s3_server import KEY_ID, SECRET
-
-
-@contextlib.contextmanager
-def serving(project):
-    process = project.start("serve", "pteline.yaml", "--port", "0", "--json")
-    try:
-        lines = []
-        while lines[-1:] != ["}\n"]:
-            lines.append(process.stdout.readline())
-            assert lines[-1], process.stderr.read()
-        with httpx.Client(base_url=json.loads("".join(lines))["ui"], trust_env=False, timeout=120) as server:
-            yield server
-        process.send_signal(signal.SIGINT)
-        finish(process)
-    finally:
-        process.kill()
-    wait_until(lambda: not project.processes(), 30)
 
 
 def read(server, what, **body):

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from pteline.device.options import Benchmark, DeviceChoice, DeviceGates, Sweep
 from pteline.model.spec import ModelSpec, Part
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.methods import Effort
 from pteline.quant.recipe import Recipe, Rule
-from pteline.records import AnyCase, Settings
+from pteline.records import AnyCase
 from pteline.store.bundle import Runner
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ DEFAULT_CONTEXT = 1024
 DEFAULT_CHUNK = 128
 
 
-class TargetOptions(Settings):
+class TargetOptions(DeviceGates):
     """The keys that every target has. A backend's subclass adds its own."""
 
     backend: str
@@ -28,10 +29,22 @@ class TargetOptions(Settings):
     effort: Annotated[Effort, AnyCase] = "default"
     max_size_mb: PositiveFloat | None = None
     max_seq_len: int | None = Field(default=None, ge=8)
-    prefill_ar_len: PositiveInt | None = None
+    prefill_ar_len: PositiveInt | Literal["auto"] | None = None
     num_sharding: PositiveInt | None = None  # None is `auto`
     max_kl: PositiveFloat | None = None
     max_ppl_ratio: PositiveFloat | None = None
+    device: DeviceChoice | None = None
+    benchmark: Benchmark = Benchmark()
+    tune: Sweep = Sweep()
+
+    @field_validator("prefill_ar_len", mode="before")
+    @classmethod
+    def _auto_or_length(cls, value: object) -> object:
+        if value is None or (text := str(value).strip().lower()) == "auto":
+            return value and "auto"
+        if not text.removesuffix(".0").isdecimal() or not float(text):
+            raise ValueError(f"should be a number of tokens above 0, or 'auto', got {value!r}.")
+        return value
 
     @field_validator("num_sharding", mode="before")
     @classmethod
@@ -45,7 +58,7 @@ class TargetOptions(Settings):
     @model_validator(mode="after")
     def _chunk_fits(self) -> Self:
         context = self.max_seq_len or DEFAULT_CONTEXT
-        if self.prefill_ar_len and self.prefill_ar_len > context:
+        if isinstance(self.prefill_ar_len, int) and self.prefill_ar_len > context:
             raise ValueError(
                 f"prefill_ar_len ({self.prefill_ar_len}) is above max_seq_len ({context}), which is the whole "
                 "context. Lower the first or raise the second."
@@ -58,7 +71,16 @@ class TargetOptions(Settings):
 
     @property
     def chunk(self) -> int:
-        return self.prefill_ar_len or min(DEFAULT_CHUNK, self.context // 2)
+        return self.prefill_ar_len if isinstance(self.prefill_ar_len, int) else min(DEFAULT_CHUNK, self.context // 2)
+
+    @property
+    def has_prefill(self) -> bool:
+        return True
+
+    @property
+    def longest_prompt(self) -> int:
+        """In the stock runner."""
+        return self.context - 1
 
 
 Options = TypeVar("Options", bound=TargetOptions)
@@ -75,6 +97,8 @@ class Job:
 class Backend(Protocol[Options]):
     name: str
     delegate_id: str
+    runner_name: str
+    keeps_shards: bool  # whether their number changes the file
     options: type[Options]
     recipes: tuple[str, ...]
     # Called with `out`, `checkpoint`, `encodings`, `methods`, `statistics`, `choices` and `size_limit`.

@@ -159,6 +159,47 @@ def serve(
 
 
 @app.command()
+def lab(
+    context: typer.Context,
+    words: Annotated[list[str], typer.Argument(metavar="CONFIG | list | check CONFIG BUNDLE")],
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Offer this machine's devices to $PREFECT_API_URL; list all labs; or try a bundle on each device."""
+    from pteline.cli.lab import lab_command
+
+    shared = context.obj.given(as_json, workspace)
+    return lab_command(shared.terminal, shared.workspace, words)
+
+
+@app.command()
+def tune(
+    context: typer.Context,
+    config: ConfigPath,
+    target: Annotated[str | None, typer.Option(help="Needed where there are several.")] = None,
+    prompt_tokens: Annotated[list[str] | None, typer.Option(help="Your prompts' lengths, such as 64,512.")] = None,
+    prefill_ar_len: Annotated[
+        list[str] | None, typer.Option(help="Default: the powers of two from 16 to half the context.")
+    ] = None,
+    num_sharding: Annotated[list[str] | None, typer.Option(help="Shard counts to try too, such as 2,4.")] = None,
+    overrides: Overrides = None,
+    jobs: Jobs = None,
+    as_json: Json = False,
+    workspace: WorkspacePath = None,
+) -> int:
+    """Time each prefill length on the target's device, and name the fastest."""
+    from pteline.cli.tune import tune_target
+
+    shared = context.obj.given(as_json, workspace)
+    lists = {
+        "benchmark.prompt_tokens": prompt_tokens,
+        "tune.prefill_ar_len": prefill_ar_len,
+        "tune.num_sharding": num_sharding,
+    }
+    return tune_target(shared.terminal, shared.workspace, config, target, overrides or [], lists, jobs)
+
+
+@app.command()
 def generate(
     context: typer.Context,
     bundle: BundlePath,

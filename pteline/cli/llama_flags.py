@@ -28,7 +28,7 @@ _MODELS: dict[str, str | None] = {
 }
 # Flags that change nothing here, by the reason. A name that ends in = takes values.
 _IDLE = {
-    "pteline does not drive a phone, so prompts run on the emulator": (
+    "prompts run on the emulator; for a phone, start `pteline lab` and add --set targets.npu.device=any": (
         *("-b|--build_folder=", "-H|--host=", "-s|--device=", "--target=", "--direct_build_folder="),
         *("--shared_buffer", "--skip_push", "--ip=", "--port=", "--profile_level=", "--htp_performance_mode="),
     ),

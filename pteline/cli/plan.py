@@ -14,14 +14,18 @@ def show_plan(terminal: Terminal, request: Request) -> int:
         terminal.say(f"\n{name}: {target.backend}, {target.quantization}", "bold")
         shards = (f"layers {s.first_layer}-{s.last_layer} ({size(s.weight_bytes)})" for s in target.shards)
         times = (f"{seconds} s at {effort}" for effort, seconds in target.quantize_seconds.items())
+        lengths = [str(length) for length in sorted({candidate.prefill_ar_len for candidate in target.candidates})]
+        chunk = f"{' or '.join(lengths) or target.prefill_ar_len} at a time" + ", as a device decides" * bool(lengths)
         facts = [
-            ("context", f"{target.max_seq_len} tokens, prefilled {target.prefill_ar_len} at a time"),
+            ("context", f"{target.max_seq_len} tokens, prefilled {chunk}"),
             ("gates", f"max_kl {target.gates.max_kl}, max_ppl_ratio {target.gates.max_ppl_ratio}"),
             ("effort", f"{target.effort}; rounding takes about {', '.join(times)}"),
             ("shards", ", ".join(shards)),
             ("file", f"about {size(target.file_bytes)}, and {size(target.kv_cache_bytes)} of KV cache on the device"),
             ("memory", f"about {size(target.peak_memory_bytes)} to export"),
         ]
+        if target.device:
+            facts.append(("device", target.device))
         if target.unavailable:
             facts.append(("not built here", target.unavailable))
         for stage, step in () if target.unavailable else target.stages.items():

@@ -9,15 +9,16 @@ from pathlib import Path
 
 from pteline.cli.terminal import Bars, Terminal, size
 from pteline.config import Config, load_config
+from pteline.device.tables import speed_table
 from pteline.errors import PtelineError
-from pteline.flows.launch import run_export
+from pteline.flows.launch import launch
 from pteline.pipeline.cores import available_cores
 from pteline.pipeline.dvc_outputs import check_replaceable, write_outputs
 from pteline.pipeline.execution import Event, Execution, executing
 from pteline.pipeline.planning import check_disk_space
 from pteline.pipeline.recording import is_to_record, record
 from pteline.pipeline.request import Request, prepare
-from pteline.pipeline.step import STAGES
+from pteline.pipeline.step import STAGES, Step, with_ancestors
 from pteline.pipeline.summary import Summary, TargetSummary, exit_code, summarize
 from pteline.store.workspace import Workspace
 
@@ -37,11 +38,11 @@ def checked_request(terminal: Terminal, config: Config, targets: list[str] | Non
 def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> tuple[Summary, int]:
     """The second result is the exit code."""
     check_disk_space(request)
-    with _executing(terminal, request, jobs or available_cores()) as execution:
+    with following(terminal, request, jobs or available_cores()) as execution:
         terminal.divert_noise(execution.logs / "pteline.log")
         try:
             if execution.steps:
-                run_export(execution)
+                launch("export", execution)
         except Exception as error:
             with contextlib.suppress(OSError):
                 traceback.print_exc()
@@ -59,8 +60,8 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
     if out:
         check_replaceable(out, stage)
     check_disk_space(request, stages)
-    with _executing(terminal, request, jobs=1) as execution:
-        execution.run_in_order([step for step in execution.steps if step.stage in stages])
+    with following(terminal, request, jobs=1) as execution:
+        execution.run_in_order(with_ancestors([step for step in execution.steps if step.stage in stages]))
         if not out and is_to_record(execution):  # with --out, DVC has the bundle as the stage's output
             record(execution)
         summary = summarize(execution, publishing=stage == "publish")
@@ -73,8 +74,8 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
 
 
 @contextlib.contextmanager
-def _executing(terminal: Terminal, request: Request, jobs: int) -> Iterator[Execution]:
-    with terminal.progress() as bars, executing(request, jobs, partial(_follow, terminal, bars)) as execution:
+def following(terminal: Terminal, request: Request, jobs: int, steps: list[Step] | None = None) -> Iterator[Execution]:
+    with terminal.progress() as bars, executing(request, jobs, partial(_follow, terminal, bars), steps) as execution:
         bars.show("starting")
         yield execution
 
@@ -102,8 +103,15 @@ def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None
             terminal.say(
                 f"  {size(metrics.size_bytes)}, KL {metrics.kl:.4f}, perplexity {metrics.perplexity:.2f} "
                 f"({metrics.ppl_ratio:.3f} times float), top-1 {metrics.top1:.1%}"
-                f"{', in simulation' if metrics.simulated else ''}; not run on a device"
+                f"{', in simulation' if metrics.simulated else ''}"
+                + ("" if target.device and target.device.speeds else "; not run on a device")
             )
+        if target.tuning and target.tuning.best:
+            terminal.say(f"  {target.tuning.message}")
+        if target.device and target.device.outcome in ("measured", "emulated"):
+            terminal.say(f"  {target.device.message}")
+        if target.device and target.device.speeds:
+            terminal.table(*speed_table(target.device.speeds))
         for warning in target.warnings:
             terminal.say(f"  warning: {warning}", "yellow")
         places = {"remote": target.remote, "bundle": target.bundle, "report": target.report}

@@ -51,7 +51,9 @@ def open_shelf(name: str | None, target: str | None, remote: str | None, workspa
     slots = [Slot(name, inner, ReleaseStore(f"{remote}/{name}/{inner}")) for name, inner in places]
     slots = [slot for slot in slots if slot.store.versions()]
     if name and not slots:
-        advice = suggestion(name, others) if (others := objects.names("")) else "It is empty."
+        advice = (
+            suggestion(name, others) if (others := [n for n in objects.names("") if n[0] != "."]) else "It is empty."
+        )
         raise InputError(f"{remote} has no release named '{name}'. {advice} For another store, pass --remote.")
     chosen = [slot for slot in slots if target in (None, slot.target)]
     if target and slots and not chosen:

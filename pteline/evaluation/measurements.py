@@ -1,6 +1,7 @@
 """What validation measured, before any gate is applied."""
 
 from pathlib import Path
+from typing import Literal
 
 from pteline.records import Record, Stored
 from pteline.runtime.program import ProgramSummary
@@ -54,6 +55,14 @@ class Check(Record):
     passed: bool
     detail: str
     cause: str  # what is at fault if this is the first check to fail
+
+
+class Rung(Record):
+    name: str
+    title: str
+    status: Literal["reference", "passed", "failed", "not run"]
+    score: Score | None = None
+    checks: list[Check] = []
 
 
 class SharedEncoding(Record):

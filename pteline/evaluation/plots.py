@@ -2,12 +2,14 @@
 
 import base64
 import io
+from collections import defaultdict
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
+from pteline.device.tuning import Tuning
 from pteline.evaluation.figures import BlockFigures, Figures
 from pteline.evaluation.measurements import Measurements
 
@@ -29,6 +31,30 @@ def draw_plots(figures: Figures, measured: Measurements) -> dict[str, str]:
         if figures.frontier.points:
             plots |= {"size": _size_against_kl(figures, measured), "error": _error_by_layer(figures.blocks)}
         return {name: _data_uri(axes.figure) for name, axes in plots.items()}
+
+
+def draw_tuning(tuning: Tuning) -> str:
+    """A line for each prompt length and number of shards, with the range of the runs."""
+    timed = [candidate for candidate in tuning.candidates if candidate.speeds]
+    lines = defaultdict(list)
+    for candidate in timed:
+        shards = f", {candidate.num_sharding} shards" if len({c.num_sharding for c in timed}) > 1 else ""
+        for speed in candidate.speeds:
+            lines[f"{speed.prompt_tokens} prompt tokens{shards}"].append((candidate.prefill_ar_len, speed.ttft_ms))
+    with matplotlib.rc_context(_STYLE):
+        axes = _axes("prefill_ar_len", "First token (ms)")
+        for label, points in lines.items():
+            lengths, times = zip(*points, strict=True)
+            ranges = [[t.median - t.lowest for t in times], [t.highest - t.median for t in times]]
+            axes.errorbar(lengths, [t.median for t in times], ranges, marker="o", capsize=3, label=label)
+        axes.set_xscale("log", base=2)
+        ticks = sorted({candidate.prefill_ar_len for candidate in timed})
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.minorticks_off()
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.25)
+        axes.legend()
+        return _data_uri(axes.figure)
 
 
 def _size_against_kl(figures: Figures, measured: Measurements) -> Any:

@@ -4,13 +4,16 @@ import re
 import textwrap
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
 
+from pteline.device.tables import speed_table, tuning_table
+from pteline.device.tuning import TUNING_REPORT_FILES, Tuning
 from pteline.evaluation.figures import Figures
 from pteline.evaluation.gates import Verdict
-from pteline.evaluation.plots import draw_plots
+from pteline.evaluation.plots import draw_plots, draw_tuning
 from pteline.runtime.program import grouped
 from pteline.store.bundle import MARKDOWN_REPORT_FILE, REPORT_FILE
 
@@ -21,9 +24,29 @@ _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|#&~!@]|:(?=/)|(?<=www)\.", re.IGNOR
 
 def write_reports(out: Path, title: str, verdict: Verdict, figures: Figures, facts: dict[str, str]) -> None:
     measured = verdict.measurements
-    content = {"title": title, "verdict": verdict, "measured": measured, "figures": figures, "facts": facts}
+    content: dict[str, Any] = {
+        "title": title,
+        "verdict": verdict,
+        "measured": measured,
+        "figures": figures,
+        "facts": facts,
+    }
     content["plots"] = {name: Markup(uri) for name, uri in draw_plots(figures, measured).items()}
-    for name, options in ((REPORT_FILE, {"autoescape": True}), (MARKDOWN_REPORT_FILE, {"finalize": _as_plain_text})):
+    _render(out, (REPORT_FILE, MARKDOWN_REPORT_FILE), "report", content | _tuning_content(verdict.tuning))
+
+
+def write_tuning_reports(out: Path, title: str, tuning: Tuning) -> None:
+    _render(out, TUNING_REPORT_FILES, "report.tuning", {"title": title} | _tuning_content(tuning))
+
+
+def _tuning_content(tuning: Tuning | None) -> dict[str, Any]:
+    return {"tuning": tuning, "tuning_plot": Markup(draw_tuning(tuning)) if tuning and tuning.best else None}
+
+
+def _render(out: Path, names: tuple[str, str], template: str, content: dict[str, Any]) -> None:
+    """As a page, and as Markdown."""
+    escaping: list[dict[str, Any]] = [{"autoescape": True}, {"finalize": _as_plain_text}]
+    for name, options in zip(names, escaping, strict=True):
         environment = Environment(
             loader=FunctionLoader(lambda file: resources.files("pteline.evaluation").joinpath(file).read_text("utf-8")),
             undefined=StrictUndefined,
@@ -37,7 +60,9 @@ def write_reports(out: Path, title: str, verdict: Verdict, figures: Figures, fac
             "some": _some,
             "fenced": _fenced,
         }
-        (out / name).write_text(environment.get_template(f"{name}.jinja").render(content), encoding="utf-8")
+        environment.globals |= {"speed_table": speed_table, "tuning_table": tuning_table}
+        page = environment.get_template(f"{template}{Path(name).suffix}.jinja")
+        (out / name).write_text(page.render(content), encoding="utf-8")
 
 
 def _some(names: list[str]) -> str:

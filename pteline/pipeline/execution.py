@@ -46,9 +46,16 @@ class Execution:
     # Without a __dict__, Prefect records this parameter by name and does not walk through it.
     __slots__ = ("_slots", "cancelled", "failures", "logs", "on_event", "outcomes", "recorded", "request", "steps")
 
-    def __init__(self, request: Request, logs: Path, jobs: int, on_event: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        logs: Path,
+        jobs: int,
+        on_event: Callable[[Event], None],
+        steps: list[Step] | None = None,
+    ) -> None:
         self.request = request
-        self.steps = steps_of(request)
+        self.steps = steps or steps_of(request)
         self.logs = logs
         self.on_event = on_event
         self.outcomes: dict[Step, Outcome] = {}
@@ -65,7 +72,11 @@ class Execution:
         """Steps that have not ended, and whose inputs are all there and accepted."""
         ended = self.outcomes.keys() | self.failures.keys()
         usable = self.outcomes.keys() - self.failures.keys()
-        return [step for step in self.steps if step not in ended and usable.issuperset(step.parents)]
+        return [step for step in self.steps if step not in ended and usable.issuperset(self.parents_of(step))]
+
+    def parents_of(self, step: Step) -> list[Step]:
+        """Without those that were dropped."""
+        return [parent for parent in step.parents if parent in self.steps]
 
     def stored(self, step: Step) -> Artifact | None:
         artifact = self.request.workspace.artifacts.find(step.key(self.artifacts))
@@ -77,13 +88,14 @@ class Execution:
         with self._sole_builder(step, key):
             if artifact := self.stored(step):
                 return Outcome(artifact, cached=True)
-            with self._slots.take(everything=step.uses_all_cores):
+            with contextlib.nullcontext() if step.waiting_seconds else self._slots.take(everything=step.uses_all_cores):
                 return self._build_in_child(step, key)
 
     def succeed(self, step: Step, outcome: Outcome) -> None:
         reference = Reference(key=outcome.artifact.key, ingredients=step.ingredients(self.artifacts))
         self.request.workspace.set_reference(reference_name(self.request, step), reference)
         self.outcomes[step] = outcome
+        self.steps = [other for other in self.steps if not other.is_dropped({step: outcome.artifact})]
         if reason := step.rejection(outcome.artifact):
             self.failures[step] = GateError(reason)
         state = "failed" if reason else "reused" if outcome.cached else "built"
@@ -144,7 +156,7 @@ class Execution:
                 "scratch": scratch,
             },
             log=self.logs / f"{step.label.replace(' ', '-')}.log",
-            deadline_seconds=60 * self._deadline_minutes(),
+            deadline_seconds=60 * self._deadline_minutes() + step.waiting_seconds,
             scratch=(scratch,),
             environment={"TMPDIR": str(scratch), **({} if step.uses_all_cores else {"OMP_NUM_THREADS": "1"})},
         )
@@ -165,10 +177,14 @@ class Execution:
 
 
 @contextlib.contextmanager
-def executing(request: Request, jobs: int, on_event: Callable[[Event], None]) -> Iterator[Execution]:
+def executing(
+    request: Request, jobs: int, on_event: Callable[[Event], None], steps: list[Step] | None = None
+) -> Iterator[Execution]:
+    """Of an export, unless other `steps` are given."""
     with request.workspace.in_use():
-        execution = Execution(request, request.workspace.new_log_folder(), jobs, on_event)
-        execution.forget_other_steps()
+        execution = Execution(request, request.workspace.new_log_folder(), jobs, on_event, steps)
+        if not steps:
+            execution.forget_other_steps()
         yield execution
 
 

@@ -1,32 +1,50 @@
 """The six stages as steps: what each one reads, and so what makes it run again."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from pteline.backends.protocol import TargetOptions
 from pteline.errors import PtelineError
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
+from pteline.pipeline.device_steps import device_steps, is_chosen, tuning_steps
 from pteline.pipeline.jobs.publish import RECEIPT_FILE
+from pteline.pipeline.lowering_steps import lowering_steps, twin_steps
 from pteline.pipeline.request import Request, Target
-from pteline.pipeline.step import Step
+from pteline.pipeline.step import JOBS, Step
 from pteline.quant.methods import SENSITIVITY_TOKENS, TOKENS
 from pteline.store.artifacts import Artifact
 from pteline.store.bundle import Inputs
 from pteline.store.margins import Margins, baseline_of
 from pteline.store.publishing import Receipt, still_stands
 
-_JOBS = "pteline.pipeline.jobs"
-
 
 def steps_of(request: Request) -> list[Step]:
     """Every step, each after those that it needs."""
+    statistics, reference = _shared_steps(request)
+    buildable = [target for target in request.targets if not target.unavailable]
+    per_target = [step for target in buildable for step in _target_steps(request, target, statistics, reference)]
+    building = [step for step in per_target if step.stage != "publish"]
+    verdicts = tuple(step for step in building if step.piece == "gates" and request.config.publish.all_or_nothing)
+    publishing = [replace(step, after=verdicts) for step in per_target if step.stage == "publish"]
+    return [statistics, reference, *building, *publishing] if buildable else []
+
+
+def steps_of_tuning(request: Request, target: Target) -> list[Step]:
+    """The last one chooses."""
+    statistics, reference = _shared_steps(request)
+    quantized = _quantize_step(request, target, statistics)
+    return [statistics, reference, quantized, *tuning_steps(request, target, quantized, reference)]
+
+
+def _shared_steps(request: Request) -> tuple[Step, Step]:
     checkpoint, calibration = request.checkpoint, request.config.calibration
     tokens = calibration.tokens or TOKENS["best"]
     statistics = Step(
         stage="calibrate",
         piece="statistics",
         target=None,
-        function=f"{_JOBS}.calibrate:gather_statistics",
+        function=f"{JOBS}.calibrate:gather_statistics",
         settings={
             "checkpoint": checkpoint,
             "calibration_text": request.calibration,
@@ -44,20 +62,15 @@ def steps_of(request: Request) -> list[Step]:
         stage="calibrate",
         piece="reference",
         target=None,
-        function=f"{_JOBS}.reference:score_reference",
+        function=f"{JOBS}.reference:score_reference",
         settings={"checkpoint": checkpoint, "validation_text": request.validation},
         uses_all_cores=True,
     )
-    buildable = [target for target in request.targets if not target.unavailable]
-    per_target = [step for target in buildable for step in _target_steps(request, target, statistics, reference)]
-    building = [step for step in per_target if step.stage != "publish"]
-    verdicts = tuple(step for step in building if step.piece == "gates" and request.config.publish.all_or_nothing)
-    publishing = [replace(step, after=verdicts) for step in per_target if step.stage == "publish"]
-    return [statistics, reference, *building, *publishing] if buildable else []
+    return statistics, reference
 
 
-def _target_steps(request: Request, target: Target, statistics: Step, reference: Step) -> Iterator[Step]:
-    quantized = Step(
+def _quantize_step(request: Request, target: Target, statistics: Step) -> Step:
+    return Step(
         stage="quantize",
         piece="",
         target=target.name,
@@ -73,29 +86,29 @@ def _target_steps(request: Request, target: Target, statistics: Step, reference:
         uses_all_cores=True,
         disk_bytes=2 * target.file_bytes if target.encodings.weights else target.file_bytes,
     )
-    yield quantized
-    backend, spec = target.backend, request.checkpoint.spec
-    cuts = [
-        Step(
-            stage="shard",
-            piece=f"part-{number}",
-            target=target.name,
-            function=f"{_JOBS}.shard:cut_shard",
-            settings={"layers": (shard.start, shard.stop), "blocks": backend.shard_blocks(spec, shard.layers)},
-            needs={"quantized": quantized},
-        )
-        for number, shard in enumerate(target.shards, start=1)
-    ]
-    yield from cuts
-    lowering = _lowering_steps(request, target, target.options, quantized, cuts)
-    yield from lowering
-    models = {"model": lowering[-1]}
-    if twin_options := backend.host_twin(target.options):
-        twin = _lowering_steps(request, target, twin_options, quantized, cuts, is_twin=True)
-        yield from twin
-        models["twin"] = twin[-1]
-    measure = backend.measure_job(target.options)
-    measured = Step(
+
+
+def _target_steps(request: Request, target: Target, statistics: Step, reference: Step) -> Iterator[Step]:
+    yield (quantized := _quantize_step(request, target, statistics))
+    earlier = {"quantized": quantized, "statistics": statistics, "reference": reference}
+    if not target.candidates:
+        yield from _release_steps(request, target, earlier, Step)
+        return
+    yield from (tuning := tuning_steps(request, target, quantized, reference))
+    for candidate in target.candidates:
+        new = partial(Step, only_if=(tuning[-1], partial(is_chosen, target, candidate)))
+        yield from _release_steps(request, candidate, earlier | {"tuned": tuning[-1]}, new)
+
+
+def _release_steps(
+    request: Request, target: Target, earlier: dict[str, Step], new: Callable[..., Step]
+) -> Iterator[Step]:
+    quantized, reference = earlier["quantized"], earlier["reference"]
+    yield from (lowering := lowering_steps(request, target, quantized, new))
+    yield from (twin := twin_steps(request, target, quantized, lowering, new))
+    models = {"model": lowering[-1]} | ({"twin": twin[-1]} if twin else {})
+    measure = target.backend.measure_job(target.options)
+    measured = new(
         stage="validate",
         piece="ladder",
         target=target.name,
@@ -106,51 +119,14 @@ def _target_steps(request: Request, target: Target, statistics: Step, reference:
         is_output=False,
     )
     yield measured
-    judged = _gates_step(
-        request,
-        target,
-        {"measured": measured, "quantized": quantized, "statistics": statistics, "reference": reference},
-    )
-    yield judged
-    stand_ins = {"quantized": quantized} if backend.simulate_function else {}
-    yield _publish_step(request, target, {**models, **stand_ins, "judged": judged, "reference": reference})
+    yield from (on_device := device_steps(request, target, quantized, reference, models, measured, new))
+    needs = earlier | {"measured": measured} | ({"on_device": on_device[-1]} if on_device else {})
+    yield (judged := _gates_step(request, target, needs, new))
+    stand_ins = {"quantized": quantized} if target.backend.simulate_function else {}
+    yield _publish_step(request, target, {**models, **stand_ins, "judged": judged, "reference": reference}, new)
 
 
-def _lowering_steps(
-    request: Request, target: Target, options: TargetOptions, quantized: Step, cuts: list[Step], is_twin: bool = False
-) -> list[Step]:
-    """A step for each shard, and then their assembly. A twin is built only to be validated."""
-    spec, backend = request.checkpoint.spec, target.backend
-    lower, assemble = backend.lower_job(options), backend.assemble_job(options)
-    stage, prefix = ("validate", "twin-") if is_twin else ("lower", "")
-    growth = backend.weight_copies(options) // backend.weight_copies(target.options)
-    lowered = [
-        Step(
-            stage=stage,
-            piece=prefix + cut.piece,
-            target=target.name,
-            function=lower.function,
-            settings={"spec": spec, **lower.settings, **target.tool_versions},
-            needs={"shard": cut},
-            is_output=False,
-            disk_bytes=growth * shard.weight_bytes,
-        )
-        for cut, shard in zip(cuts, target.shards, strict=True)
-    ]
-    assembly = Step(
-        stage=stage,
-        piece=f"{prefix}assembly",
-        target=target.name,
-        function=assemble.function,
-        settings={"spec": spec, "tokens": request.checkpoint.tokens, **assemble.settings},
-        needs={"quantized": quantized, "lowered": lowered},
-        is_output=not is_twin,
-        disk_bytes=growth * target.file_bytes,
-    )
-    return [*lowered, assembly]
-
-
-def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Step:
+def _gates_step(request: Request, target: Target, needs: dict[str, Step], new: Callable[..., Step]) -> Step:
     """Apart from the ladder, so that changing a gate measures nothing again."""
 
     def rejection(artifact: Artifact) -> str | None:
@@ -158,20 +134,21 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Ste
         return None if verdict.passed else verdict.message
 
     margins = Margins.within(request.config.publish.model_dump())
-    runner = target.backend.runner(target.options, request.checkpoint)
+    runner = target.runner
     facts = {
         "Context": f"{target.options.context} tokens, prefilled {target.options.chunk} at a time",
         "Stock runner": f"{runner.name}, ExecuTorch {runner.release}: {runner.command}",
         **target.tool_versions,
         "Checkpoint digest": request.checkpoint.digest,
     }
-    return Step(
+    return new(
         stage="validate",
         piece="gates",
         target=target.name,
-        function=f"{_JOBS}.judge:apply_gates",
+        function=f"{JOBS}.judge:apply_gates",
         settings={
             "gates": target.gates,
+            "device_gates": target.device_gates,
             "stable": target.stable and baseline_of(target.stable, margins, request.validation.digest),
             "title": f"{request.config.name}: {target.name}",
             "budget": target.budget,
@@ -185,7 +162,7 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step]) -> Ste
     )
 
 
-def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> Step:
+def _publish_step(request: Request, target: Target, needs: dict[str, Step], new: Callable[..., Step]) -> Step:
     def is_published(artifact: Artifact) -> bool:
         try:
             return still_stands(target.releases, Receipt.read(artifact.folder / RECEIPT_FILE))
@@ -193,17 +170,17 @@ def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> S
             return False  # the job will say what is wrong with the store
 
     config, checkpoint = request.config, request.checkpoint
-    return Step(
+    return new(
         stage="publish",
         piece="",
         target=target.name,
-        function=f"{_JOBS}.publish:publish",
+        function=f"{JOBS}.publish:publish",
         settings={
             "name": config.name,
             "target": target.name,
             "checkpoint": checkpoint,
             "tool_versions": target.tool_versions,
-            "runner": target.backend.runner(target.options, request.checkpoint),
+            "runner": target.runner,
         },
         needs=needs,
         unkeyed={
@@ -219,7 +196,7 @@ def _publish_step(request: Request, target: Target, needs: dict[str, Step]) -> S
 
 
 def _resolved(target: Target) -> TargetOptions:
-    return target.options.model_copy(update=target.gates.model_dump())
+    return target.options.model_copy(update=target.gates.model_dump() | target.device_gates.model_dump())
 
 
 def _inputs(request: Request) -> Inputs:

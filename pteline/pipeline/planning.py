@@ -1,7 +1,9 @@
 """What a run would do, and what it would need."""
 
+from collections.abc import Iterable
 from math import ceil
 
+from pteline.device.tuning import Setting
 from pteline.errors import DiskFullError
 from pteline.model.spec import blocks, parameter_count
 from pteline.pipeline.cores import available_cores
@@ -36,6 +38,8 @@ class TargetPlan(Record):
     quantization: str
     max_seq_len: int
     prefill_ar_len: int
+    candidates: list[Setting]  # under `prefill_ar_len: auto`, what a device will choose from
+    device: str | None
     gates: Gates
     effort: str
     quantize_seconds: dict[str, int]  # a rough guess for each effort
@@ -63,16 +67,16 @@ def make_plan(request: Request) -> Plan:
         name=request.config.name,
         parameters=parameter_count(spec),
         layers=spec.num_hidden_layers,
-        disk_bytes=sum(step.disk_bytes for step in reasons),
+        disk_bytes=_disk_bytes(reasons),
         targets={target.name: _target_plan(request, target, reasons) for target in request.targets},
     )
 
 
 def check_disk_space(request: Request, stages: tuple[str, ...] = STAGES) -> None:
     free = request.workspace.free_bytes()
-    if free > _DISK_MARGIN + sum(step.disk_bytes for step in steps_of(request)):
+    if free > _DISK_MARGIN + _disk_bytes(steps_of(request)):
         return
-    needed = _DISK_MARGIN + sum(step.disk_bytes for step in reasons_to_run(request) if step.stage in stages)
+    needed = _DISK_MARGIN + _disk_bytes(step for step in reasons_to_run(request) if step.stage in stages)
     if free < needed:
         raise DiskFullError(
             f"The disk is too full: this run needs about {needed / 1e6:.0f} MB in {request.workspace.root}, and "
@@ -80,17 +84,27 @@ def check_disk_space(request: Request, stages: tuple[str, ...] = STAGES) -> None
         )
 
 
+def _disk_bytes(steps: Iterable[Step]) -> int:
+    """Alternatives have the same label, and only one of them runs."""
+    return sum({step.label: step.disk_bytes for step in steps}.values())
+
+
 def reasons_to_run(request: Request) -> dict[Step, str]:
     """The steps that a run would not reuse, each with its reason."""
     artifacts: dict[Step, Artifact] = {}
     reasons = {}
     for step in steps_of(request):
-        has_inputs = all(parent in artifacts for parent in step.parents)
+        if step.is_dropped(artifacts):
+            continue
+        has_inputs = all(parent in artifacts or parent.is_dropped(artifacts) for parent in step.parents)
         artifact = request.workspace.artifacts.find(step.key(artifacts)) if has_inputs else None
         if artifact and step.still_holds(artifact):
             artifacts[step] = artifact
         elif artifact:
-            reasons[step] = "the release is missing, damaged or not the latest"
+            is_release = step.stage == "publish"
+            reasons[step] = (
+                "the release is missing, damaged or not the latest" if is_release else "no device has run it"
+            )
         else:
             reasons[step] = _why(request, step, artifacts)
     return reasons
@@ -132,6 +146,8 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
         quantization=options.quantization,
         max_seq_len=options.context,
         prefill_ar_len=options.chunk,
+        candidates=[candidate.setting for candidate in target.candidates],
+        device=options.device and str(options.device),
         gates=target.gates,
         effort=options.effort,
         quantize_seconds={effort: _quantize_seconds(request, target, effort) for effort in EFFORTS},

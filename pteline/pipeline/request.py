@@ -1,7 +1,8 @@
 """Everything that can be decided and checked before the long work, without loading a weight."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pteline.backends import BACKENDS
@@ -11,9 +12,12 @@ from pteline.backends.sharding import Shard, plan_shards
 from pteline.checkpoint.reader import Checkpoint
 from pteline.config import Config
 from pteline.data.samples import TextSource, text_source
+from pteline.device.options import DeviceGates
+from pteline.device.tuning import Setting
 from pteline.documents import refuse
 from pteline.errors import InputError, UnavailableError, UnreachableError, suggestion
 from pteline.model.spec import ModelSpec
+from pteline.pipeline.device_plans import fit_to_device, swept_options
 from pteline.pipeline.dvc_project import check_recordable
 from pteline.quant.allocation import Budget, Choices
 from pteline.quant.encodings import Encodings
@@ -21,6 +25,7 @@ from pteline.quant.methods import Effort, Methods, methods_for
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
 from pteline.quant.windows import check_enough
 from pteline.sources.fetching import read_source
+from pteline.store.bundle import Runner
 from pteline.store.entries import STABLE, Entry
 from pteline.store.releases import ReleaseStore
 from pteline.store.workspace import Workspace
@@ -41,6 +46,13 @@ class Target:
     stable: Entry | None  # only if the config sets a margin
     tool_versions: dict[str, str]
     unavailable: UnavailableError | None  # why this machine cannot build it
+    runner: Runner
+    device_gates: DeviceGates
+    candidates: list["Target"] = field(default_factory=list)  # under `prefill_ar_len: auto`
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(prefill_ar_len=self.options.chunk, num_sharding=len(self.shards))
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,7 @@ class Request:
     calibration: TextSource
     validation: TextSource
     targets: list[Target]
+    has_server: bool  # a Prefect server that labs can share, unlike the one that a run starts for itself
 
     def methods(self, target: Target, effort: Effort | None = None) -> Methods:
         calibration = self.config.calibration
@@ -74,7 +87,7 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
     targets, problems = [], []
     for name in names:
         try:
-            targets.append(_resolve_target(name, config, checkpoint.spec, *stores[name]))
+            targets.append(_resolve_target(name, config, checkpoint, *stores[name]))
         except InputError as error:
             problems.append(f"targets.{name}.{error}")
     if problems:
@@ -83,7 +96,9 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
         raise UnavailableError(
             f"{stuck.name}: {stuck.unavailable} With publish.all_or_nothing that holds back the rest."
         )
-    return Request(config, workspace, checkpoint, commit, calibration, validation, targets)
+    return Request(
+        config, workspace, checkpoint, commit, calibration, validation, targets, bool(os.environ.get("PREFECT_API_URL"))
+    )
 
 
 def open_stores(
@@ -104,9 +119,14 @@ def _open_store(config: Config, workspace: Workspace, target: str) -> tuple[Rele
         raise UnreachableError(f"publish.remote: {error}") from None
 
 
-def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: ReleaseStore, stable: Entry | None) -> Target:
+def _resolve_target(
+    name: str, config: Config, checkpoint: Checkpoint, releases: ReleaseStore, stable: Entry | None
+) -> Target:
+    spec, is_tuned = checkpoint.spec, config.targets[name].prefill_ar_len == "auto"
     options = _fit_to_model(config.targets[name], spec)
     backend = BACKENDS[options.backend]
+    runner, device_gates = backend.runner(options, checkpoint), options.over(config.validation)
+    options = fit_to_device(options, runner, device_gates, is_tuned)
     backend.check_options(spec, options)
     recipe = read_recipe(recipe_path(options.quantization))
     try:
@@ -125,7 +145,7 @@ def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Releas
         tool_versions, unavailable = backend.tool_versions(), None
     except UnavailableError as error:
         tool_versions, unavailable = {}, error
-    return Target(
+    target = Target(
         name=name,
         backend=backend,
         options=options,
@@ -139,7 +159,12 @@ def _resolve_target(name: str, config: Config, spec: ModelSpec, releases: Releas
         stable=stable,
         tool_versions=tool_versions,
         unavailable=unavailable,
+        runner=runner,
+        device_gates=device_gates,
     )
+    sweep = swept_options(backend, options, spec) if is_tuned else []
+    candidates = [replace(target, options=o, shards=plan_shards(spec, encodings, backend, o)) for o in sweep]
+    return replace(target, candidates=candidates)
 
 
 def _fit_to_model(options: TargetOptions, spec: ModelSpec) -> TargetOptions:
@@ -148,7 +173,7 @@ def _fit_to_model(options: TargetOptions, spec: ModelSpec) -> TargetOptions:
     if trained < spec.max_position_embeddings:
         reason = f"past {trained} positions longrope changes every angle, which a file with a cache cannot follow"
     for key in ("max_seq_len", "prefill_ar_len"):
-        if (getattr(options, key) or 0) > trained:
+        if isinstance(length := getattr(options, key), int) and length > trained:
             raise InputError(f"{key}: {reason}. Use {trained} or less.")
     if (options.num_sharding or 0) > spec.num_hidden_layers:
         raise InputError(f"num_sharding: the model has {spec.num_hidden_layers} layers. Use no more shards than that.")

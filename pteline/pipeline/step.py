@@ -11,6 +11,7 @@ from pteline.pipeline.fingerprint import code_digest, library_versions
 from pteline.store.artifacts import Artifact
 
 STAGES = ("calibrate", "quantize", "shard", "lower", "validate", "publish")
+JOBS = "pteline.pipeline.jobs"
 
 Artifacts = Mapping["Step", Artifact]
 
@@ -27,9 +28,12 @@ class Step:
     unkeyed: Mapping[str, Any] = field(default_factory=dict)
 
     uses_all_cores: bool = False
+    waiting_seconds: float = 0  # a step that waits for another machine takes no core, and has this much longer
     is_output: bool = True  # False if only its own stage reads the result
     disk_bytes: int = 0
     after: tuple["Step", ...] = ()  # must have succeeded too, though their results are not read
+    # One of several alternatives. It is dropped once that step's result says that it is not the one.
+    only_if: "tuple[Step, Callable[[Artifact], bool]] | None" = None
     still_holds: Callable[[Artifact], bool] = lambda artifact: True
     rejection: Callable[[Artifact], str | None] = lambda artifact: None
 
@@ -39,7 +43,11 @@ class Step:
 
     @property
     def parents(self) -> list["Step"]:
-        return [step for need in self.needs.values() for step in _as_list(need)] + list(self.after)
+        deciding = [self.only_if[0]] if self.only_if else []
+        return [step for need in self.needs.values() for step in _as_list(need)] + [*self.after, *deciding]
+
+    def is_dropped(self, artifacts: Artifacts) -> bool:
+        return bool(self.only_if and self.only_if[0] in artifacts and not self.only_if[1](artifacts[self.only_if[0]]))
 
     def ingredients(self, artifacts: Artifacts) -> dict[str, str]:
         """The parts of the key, by name, so that `plan` can say which one changed."""
@@ -61,6 +69,14 @@ class Step:
             for name, need in self.needs.items()
         }
         return {**self.settings, **folders, **self.unkeyed}
+
+
+def with_ancestors(steps: list[Step]) -> list[Step]:
+    """A step can wait for one of a later stage: which shards are cut depends on tuning."""
+    found = dict.fromkeys(steps)
+    while missing := [parent for step in found for parent in step.parents if parent not in found]:
+        found |= dict.fromkeys(missing)
+    return list(found)
 
 
 def _as_list(need: Step | list[Step]) -> list[Step]:

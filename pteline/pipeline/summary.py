@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pteline.device.results import DeviceResult
+from pteline.device.tuning import Tuning
 from pteline.errors import GateError, PtelineError
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.pipeline.execution import Execution
@@ -10,7 +12,7 @@ from pteline.pipeline.jobs.publish import RECEIPT_FILE
 from pteline.pipeline.request import Target
 from pteline.pipeline.step import STAGES, Step
 from pteline.records import Record
-from pteline.store.bundle import RECIPE_FILE, REPORT_FILE
+from pteline.store.bundle import MANIFEST_FILE, RECIPE_FILE, REPORT_FILE, Manifest
 from pteline.store.publishing import Receipt
 
 
@@ -48,6 +50,8 @@ class TargetSummary(Record):
     report: Path | None
     recipe: Path | None  # the one that max_size_mb chose
     metrics: Metrics | None
+    device: DeviceResult | None
+    tuning: Tuning | None
     cause: str | None
     error: Failure | None
     warnings: list[str]
@@ -109,6 +113,10 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
             f"`latest` is not version {release.version}, which was rolled back or overtaken. To move it there, "
             f"run `pteline releases promote` with --channel latest --version {release.version}."
         )
+    report = bundle / REPORT_FILE if bundle else files.get(REPORT_FILE)
+    if bundle and verdict and verdict.device and _device_in(bundle) != verdict.device.model_dump(mode="json"):
+        report = files[REPORT_FILE]
+        warnings.append("These bytes were released before, and a release keeps its first report. The one below is new.")
     failed = next((step for step in steps if step in execution.failures), None)
     error = execution.failures[failed] if failed else target.unavailable
     rejected = isinstance(error, GateError)
@@ -118,14 +126,20 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
         bundle=bundle,
         version=release.version if release else None,
         remote=f"{store.location}/{release.folder_name}" if release and not store.folder else None,
-        report=bundle / REPORT_FILE if bundle else files.get(REPORT_FILE),
+        report=report,
         recipe=next((path for path in recipes if path and path.exists()), None),
         metrics=_metrics(verdict) if verdict else None,
+        device=verdict and verdict.device,
+        tuning=verdict and verdict.tuning,
         cause=verdict.cause if verdict and rejected else failed.stage if failed else None,
         error=Failure.of(error) if error else None,
         warnings=warnings,
         stages={stage: _summarize_stage(execution, [s for s in steps if s.stage == stage]) for stage in STAGES},
     )
+
+
+def _device_in(bundle: Path) -> object:
+    return Manifest.read(bundle / MANIFEST_FILE).measurements.get("device")
 
 
 def _summarize_stage(execution: Execution, steps: list[Step]) -> StageSummary:

@@ -58,6 +58,8 @@ def is_rejection(error: PtelineError) -> bool:
 def _status_of(target: TargetSummary) -> Status:
     if not target.error:
         return "published"
+    if target.cause in ("lab", "no_device"):
+        return "failed"
     is_unreadable = target.error.kind == InputError.kind and target.cause != "publish"
     return "rejected" if target.status == "rejected" or is_unreadable else "failed"
 

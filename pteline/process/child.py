@@ -126,4 +126,6 @@ def _death(call: Call, code: int, peak: int) -> PtelineError:
             "Close other programs or pass --jobs 1, and run again; finished steps are kept."
         )
     how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-    return CrashError(f"{call.label} crashed ({how}); see {call.log}. `pteline doctor` checks the installation.")
+    error = CrashError(f"{call.label} crashed ({how}); see {call.log}. `pteline doctor` checks the installation.")
+    error.is_fault = -code in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE)
+    return error

@@ -2,6 +2,7 @@
 
 from pteline.errors import InputError
 from pteline.runtime.program import Method, ProgramSummary
+from pteline.store.bundle import STATIC_RUNNER, TEXT_RUNNER
 
 DECODE_METHOD = "kv_forward"
 PREFILL_METHOD = "prefill_forward"
@@ -20,7 +21,7 @@ def check_room(needed: int, context: int) -> None:
 
 def runner_objections(program: ProgramSummary) -> dict[str, list[str]]:
     """For each stock runner that we know, why it would refuse the file. An empty list means that it fits."""
-    return {"TextLLMRunner": _text_runner_objections(program), "qnn_llama_runner": static_runner_objections(program)}
+    return {TEXT_RUNNER: _text_runner_objections(program), STATIC_RUNNER: static_runner_objections(program)}
 
 
 def _text_runner_objections(program: ProgramSummary) -> list[str]:

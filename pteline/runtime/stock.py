@@ -8,6 +8,24 @@ _PROMPT = "Once upon a time"
 _NEW_TOKENS = 8
 
 
+class StockTokenizer:
+    def __init__(self, path: Path, adds_bos: bool) -> None:
+        from pytorch_tokenizers import CppHFTokenizer
+
+        self._theirs, self._bos = CppHFTokenizer(), int(adds_bos)
+        self._theirs.load(str(path))
+
+    def encode(self, text: str) -> list[int]:
+        return self._theirs.encode(text, self._bos, 0)
+
+    def piece(self, token: int) -> bytes:
+        """What a runner writes for this token."""
+        try:
+            return self._theirs.decode(token).encode()
+        except UnicodeDecodeError as error:  # part of a character
+            return bytes(error.object)
+
+
 def stock_token_ids(tokenizer: Path, texts: list[tuple[str, bool]]) -> list[list[int]]:
     """Each text comes with whether to ask for a BOS token. Raises RuntimeError if the file cannot be used."""
     from pytorch_tokenizers import CppHFTokenizer

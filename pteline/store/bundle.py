@@ -16,6 +16,8 @@ REPORT_FILE = "report.html"
 RECIPE_FILE = "recipe.yaml"  # only where max_size_mb chose it
 MARKDOWN_REPORT_FILE = "report.md"  # for Prefect; it stays in the workspace
 DESCRIPTIONS = (REPORT_FILE, RECIPE_FILE, MANIFEST_FILE)
+TEXT_RUNNER = "TextLLMRunner"
+STATIC_RUNNER = "qnn_llama_runner"
 
 
 class Inputs(Record):
@@ -37,6 +39,9 @@ class Runner(Record):
     name: str
     release: str
     command: str
+    flags: dict[str, str] = {}  # those in `command` that depend on the model
+    soc: str | None = None
+    architecture: int | None = None  # of its NPU
 
 
 class Manifest(Stored):

@@ -57,6 +57,11 @@ class FolderObjects:
                 sink(chunk)
         return True
 
+    def delete(self, key: str) -> None:
+        (self.root / key).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # S3 has no empty folders either
+            (self.root / key).parent.rmdir()
+
     def check_writable(self) -> None:
         existing = next(path for path in (self.root, *self.root.parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):

@@ -31,4 +31,6 @@ class Objects(Protocol):
     def download(self, key: str, sink: Sink) -> bool:
         """Says whether the object exists."""
 
+    def delete(self, key: str) -> None: ...
+
     def check_writable(self) -> None: ...

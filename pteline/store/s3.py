@@ -64,6 +64,10 @@ class S3Objects:
             return True
         return False
 
+    def delete(self, key: str) -> None:
+        with self._explained():
+            _client().delete_object(Bucket=self._bucket, Key=self._key(key))
+
     def check_writable(self) -> None:
         """By a write that must be refused. Some servers ignore conditions, and publishers there would lose releases."""
         probe = {"Bucket": self._bucket, "Key": self._key(f".probe-{uuid.uuid4().hex}")}

@@ -43,6 +43,7 @@ class Workspace:
         self.references = self.root / "references"
         self.releases = self.root / "releases"
         self.kept = self.root / "kept"
+        self.lab_files = self.root / "lab"
         self.scratch = self.root / "scratch"
         self.logs = self.root / "logs"
         self.prefect = self.root / "prefect"

@@ -6,11 +6,12 @@ from pteline.backends.protocol import Job
 from pteline.backends.qnn.options import DELEGATE_ID, WINDOW_MASK_RUNNERS, QnnOptions
 from pteline.backends.qnn.sdk import find_sdk, load_sdk
 from pteline.backends.qnn.socs import Feature, Soc, first_architecture_with
+from pteline.device.qualcomm import SDK
 from pteline.errors import InputError
 from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, layer_name
 from pteline.quant.encodings import Dtype, Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule, assign_rules, read_recipe, recipe_path
-from pteline.store.bundle import Runner
+from pteline.store.bundle import STATIC_RUNNER, Runner
 
 if TYPE_CHECKING:
     from pteline.checkpoint.reader import Checkpoint
@@ -33,6 +34,8 @@ _RUNNER_CHATML = {"qwen2": "qwen3", "qwen3": "qwen3", "smollm3": "smollm3"}
 class Qnn:
     name = "qnn"
     delegate_id = DELEGATE_ID
+    runner_name = STATIC_RUNNER
+    keeps_shards = True
     options = QnnOptions
     recipes: tuple[str, ...] = ("16a8w", "16a8w_kv8", "16a4w", "16a4w_block", "8a8w", "fp16")
     quantize_function = f"{_PACKAGE}.ranges:quantize_with_ranges"
@@ -40,7 +43,7 @@ class Qnn:
     audit_function: str | None = f"{_PACKAGE}.audit:audit_encodings"
 
     def tool_versions(self) -> dict[str, str]:
-        return {"qnn_sdk": find_sdk().version}
+        return {SDK: find_sdk().version}
 
     def load_tools(self) -> None:
         load_sdk()
@@ -134,12 +137,20 @@ class Qnn:
         if version == "smollm2_135m":
             version = _RUNNER_CHATML.get(family, version)
         version = WINDOW_MASK_RUNNERS.get(family, version)
+        mode = str(int(options.has_prefill))
         command = (
             f"./qnn_llama_runner --decoder_model_version {version} --model_path model.pte "
             f"--tokenizer_path tokenizer.json --seq_len {options.context} "
-            f"--eval_mode {int(options.model_mode == 'hybrid')} --shared_buffer --prompt 'Once upon a time'"
+            f"--eval_mode {mode} --shared_buffer --prompt 'Once upon a time'"
         )
-        return Runner(name="qnn_llama_runner", release="1.5", command=command)
+        return Runner(
+            name=STATIC_RUNNER,
+            release="1.5",
+            command=command,
+            flags={"decoder_model_version": version, "eval_mode": mode},
+            soc=options.soc,
+            architecture=options.chip.architecture,
+        )
 
 
 def _settings(options: QnnOptions) -> dict[str, object]:

@@ -49,6 +49,14 @@ class QnnOptions(TargetOptions):
         return 1 if self.model_mode == "kv" else super().chunk
 
     @property
+    def has_prefill(self) -> bool:
+        return self.model_mode == "hybrid"
+
+    @property
+    def longest_prompt(self) -> int:
+        return self.context - self.chunk or self.context - 1
+
+    @property
     def ar_lengths(self) -> dict[str, int]:
         return {DECODE_METHOD: 1} | ({PREFILL_METHOD: self.chunk} if self.model_mode == "hybrid" else {})
 

@@ -1,20 +1,19 @@
 """Finding Qualcomm's libraries, and loading them into this process."""
 
 import ctypes
-import mmap
 import os
 import platform
-import re
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from pteline.device.qualcomm import build_id
 from pteline.errors import UnavailableError
 
 _LIBRARIES = ("libQnnHtp.so", "libQnnSystem.so")
-_BUILD_ID = re.compile(rb"v(\d+\.\d+\.\d+\.\d{6,})")
+_build_id = cache(build_id)
 
 
 @dataclass(frozen=True)
@@ -62,10 +61,3 @@ def load_sdk() -> None:
             raise UnavailableError(
                 f"Cannot load {name}: {error}. Install the library that it lacks, or use the `qnn` extra."
             ) from None
-
-
-@cache
-def _build_id(library: Path) -> str | None:
-    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        match = _BUILD_ID.search(content)
-        return match[1].decode() if match else None

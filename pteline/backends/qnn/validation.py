@@ -30,7 +30,7 @@ from pteline.store.bundle import MODEL_FILE
 
 _EMULATOR_NOTE = (
     "Qualcomm's emulator is too slow to score the whole text, so quality comes from the simulation, and the emulator "
-    "is checked against that. The stock qnn_llama_runner was not run; the file was checked against its contract."
+    "is checked against that. The stock qnn_llama_runner runs on no host; the file was checked against its contract."
 )
 _TWIN_NOTE = (
     "The emulator cannot load shared weights, so it ran a twin: the same graphs, compiled again without sharing. "

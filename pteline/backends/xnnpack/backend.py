@@ -7,7 +7,7 @@ from pteline.errors import InputError
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX, ModelSpec, Part, layer_name
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule, assign_rules
-from pteline.store.bundle import Runner
+from pteline.store.bundle import TEXT_RUNNER, Runner
 
 if TYPE_CHECKING:
     from pteline.checkpoint.reader import Checkpoint
@@ -23,6 +23,8 @@ class XnnpackOptions(TargetOptions):
 class Xnnpack:
     name = "xnnpack"
     delegate_id = "XnnpackBackend"
+    runner_name = TEXT_RUNNER
+    keeps_shards = False
     options = XnnpackOptions
     recipes: tuple[str, ...] = ("none", "8da8w", "8da4w")
     quantize_function = "pteline.quant.quantizer:quantize"
@@ -104,7 +106,10 @@ class Xnnpack:
     def runner(self, options: TargetOptions, checkpoint: "Checkpoint") -> Runner:
         command = f"llama_main --model_path=model.pte --tokenizer_path=tokenizer.json --seq_len={options.context}"
         command += " --num_bos=1" if checkpoint.adds_bos else ""
-        return Runner(name="TextLLMRunner", release="1.5", command=f"{command} --prompt='Once upon a time'")
+        command += " --prompt='Once upon a time'"
+        return Runner(
+            name=TEXT_RUNNER, release="1.5", command=command, flags={"num_bos": str(int(checkpoint.adds_bos))}
+        )
 
 
 def _check_linear(part: Part, rule: Rule, recipe: Recipe) -> None:

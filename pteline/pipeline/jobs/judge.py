@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from pteline.device.options import DeviceGates
+from pteline.device.results import RESULTS_FILE, DeviceResults
+from pteline.device.tuning import TUNING_FILE, Tuning
 from pteline.evaluation.figures import FIGURES_FILE, gather_figures, latest_release
 from pteline.evaluation.gates import VERDICT_FILE, judge
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Measurements
@@ -18,6 +21,7 @@ from pteline.store.releases import ReleaseStore
 def apply_gates(
     out: Path,
     gates: Gates,
+    device_gates: DeviceGates,
     stable: Baseline | None,
     budget: Budget,
     title: str,
@@ -30,10 +34,16 @@ def apply_gates(
     releases: str,
     inputs: Inputs,
     options: dict[str, object],
+    on_device: Path | None = None,
+    tuned: Path | None = None,
 ) -> None:
     validation, calibration = (Windows.read(folder / WINDOWS_FILE).windows for folder in (reference, statistics))
     measurements = Measurements.read(measured / MEASUREMENTS_FILE)
-    verdict = judge(measurements, gates, overlap(validation, calibration), budget.max_bytes, stable)
+    (device,) = DeviceResults.read(on_device / RESULTS_FILE).results.values() if on_device else [None]
+    tuning = Tuning.read(tuned / TUNING_FILE) if tuned else None
+    verdict = judge(
+        measurements, gates, overlap(validation, calibration), budget.max_bytes, stable, device, device_gates, tuning
+    )
     verdict.write(out / VERDICT_FILE)
     figures = gather_figures(spec, quantized, budget, latest_release(ReleaseStore(releases), inputs, options))
     figures.write(out / FIGURES_FILE)

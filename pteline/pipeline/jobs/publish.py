@@ -76,7 +76,9 @@ def publish(
         tokens=checkpoint.tokens.model_dump(),
         versions={"pteline": __version__, **library_versions(), **tool_versions},
         precision=[row.model_dump() for row in Figures.read(judged / FIGURES_FILE).precision],
-        measurements=verdict.model_dump(mode="json", include={"passed", "gates", "rungs", "warnings"}),
+        measurements=verdict.model_dump(
+            mode="json", include={"passed", "gates", "rungs", "warnings", "device", "tuning"}
+        ),
         runner=runner,
         stand_ins={
             role: value_digest(folder_digests(folder))

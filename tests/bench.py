@@ -1,0 +1,75 @@
+"""A lab's folder, with stand-in phones."""
+
+import json
+import sys
+from pathlib import Path
+from shlex import quote
+
+from pteline.device.options import DeviceChoice
+from pteline.device.orders import File, Order, Prompt
+from pteline.lab.config import load_lab
+from pteline.store.bundle import Runner
+
+TESTS = Path(__file__).parent
+TEXT_RUNNER = Runner(name="TextLLMRunner", release="1.5", command="", flags={"num_bos": "0"})
+NPU_RUNNER = Runner(name="qnn_llama_runner", release="1.5", command="", soc="SM8650", architecture=75)
+# For tests of what surrounds a run: it echoes its prompt as llama_main does, and executes nothing.
+QUICK_ANSWER = r"""cat prompt-*; printf ' there\nPyTorchObserver {"prompt_tokens":2,"generated_tokens":4,
+"model_load_start_ms":0,"model_load_end_ms":70,"inference_start_ms":100,"prompt_eval_end_ms":120,
+"inference_end_ms":%s}\n' "$(date +%s%N)"; exit""".replace(",\n", ",")
+
+
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+
+
+class Bench:
+    def __init__(self, folder, sdk="2.49.0.260101000000"):
+        self.folder, python = folder, quote(sys.executable)
+        script(folder / "adb", f'exec {python} -S {quote(str(TESTS / "stand_in_adb.py"))} {quote(str(folder))} "$@"')
+        for name in ("llama_main", "qnn_llama_runner"):
+            launch = f'exec {python} {quote(str(TESTS / "stand_in_runners.py"))} {name} "$@"'
+            script(folder / "built" / name, f'. "$DEVICE/first"\nunset LD_LIBRARY_PATH\n{launch}')
+        libraries = [f"aarch64-android/libQnn{name}.so" for name in ("Htp", "System", "HtpPrepare", "HtpV75Stub")]
+        for name in [*libraries, "hexagon-v75/unsigned/libQnnHtpV75Skel.so"]:
+            script(folder / "sdk" / "lib" / name, f"# {name} v{sdk}")
+        script(folder / "built" / "backend.so", "")
+
+    def plug(self, serial="A1", soc="SM8650", state="device", first="", **faults):
+        """`first` is what its runners do before they start."""
+        folder = self.folder / serial
+        properties = {"ro.soc.model": soc, "ro.product.model": "<b>Stand-in</b>", "ro.serialno": serial}
+        script(folder / "bin" / "getprop", "\n".join(f"echo '[{key}]: [{value}]'" for key, value in properties.items()))
+        script(folder / "bin" / "dumpsys", "echo '  temperature: 312'")
+        (folder / "first").write_text(first)
+        (folder / "next").write_text(json.dumps({"state": state, **faults}))
+        (folder / "next").replace(folder / "device.json")
+        return folder
+
+    def config(self, name="bench", android=None, **keys):
+        paths = {"llama_main": "built/llama_main", "qnn_llama_runner": "built/qnn_llama_runner", "qnn_sdk": "sdk"}
+        android = {"adb": "./adb", "qnn_backend": "built/backend.so", **paths, **(android or {})}
+        (self.folder / "lab.yaml").write_text(json.dumps({"name": name, "android": android, **keys}))
+        return load_lab(self.folder / "lab.yaml")
+
+    def calls(self, command):
+        return [
+            words for words in map(json.loads, (self.folder / "calls").read_text().splitlines()) if command in words
+        ]
+
+
+def order_of(model, tokenizer, **changes):
+    """With its files by digest."""
+    files = {path: File.of(path) for path in (model, tokenizer)}
+    defaults = {"title": "test", "choice": DeviceChoice(), "runner": TEXT_RUNNER, "tools": {}, "new_tokens": 8}
+    defaults |= {"prompts": [Prompt(text="Hi", tokens=[1, 2], is_timed=True)], "repeats": 1}
+    order = Order(models={"model": files[model]}, tokenizer=files[tokenizer], **defaults | changes)
+    return order, {file.digest: path for path, file in files.items()}
+
+
+def quick_order(folder, **changes):
+    (folder / "model").write_bytes(b"weights" * 1000)
+    (folder / "tokenizer").write_text("{}")
+    return order_of(folder / "model", folder / "tokenizer", **changes)
