@@ -24,7 +24,11 @@ _OWN_SETTINGS = {
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",  # runs in one workspace share the database
     "PREFECT_LOGGING_COLORS": "false",
 }
-_EMBEDDED_SETTINGS = {"PREFECT_UI_ENABLED": "false", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
+_EMBEDDED_SETTINGS = {
+    "PREFECT_UI_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_CLIENT_MAX_RETRIES": "3",  # the pauses double, and with more a full disk takes minutes to be reported
+}
 _UI_SETTINGS = {
     "PREFECT_UI_API_URL": "/api",
     "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "",  # the default lets any web page call the API
