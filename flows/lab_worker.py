@@ -41,6 +41,7 @@ class LabWorker:
         self._runs: dict[Hold, threading.Thread] = {}
         self._troubles: dict[str, str] = {}
         self._stopping = threading.Event()
+        self._posting = threading.Lock()
 
     def work(self, logs: Path, on_ready: Callable[[], None]) -> None:
         """Ends only by an interrupt. A server or an adb that goes away is waited for."""
@@ -74,7 +75,8 @@ class LabWorker:
 
     def _register(self, client: SyncPrefectClient) -> None:
         create_pool(client)
-        post_offers(client, self._lab.name, self._offers)
+        with self._posting:
+            post_offers(client, self._lab.name, self._offers)
         client.send_worker_heartbeat(POOL, self._lab.name, _HEARTBEAT_SECONDS)
 
     def _discover(self, client: SyncPrefectClient) -> None:
@@ -82,6 +84,8 @@ class LabWorker:
         for offer in self._offers:
             if offer not in before:
                 self._say(f"{offer}: {offer.problem or 'ready'}")
+        if self._offers != before:
+            self._register(client)
 
     def _take_runs(self, client: SyncPrefectClient, observer: Observer, logs: Path) -> None:
         self._runs = {hold: thread for hold, thread in self._runs.items() if thread.is_alive()}
@@ -131,7 +135,8 @@ class LabWorker:
             hold.set()
         for thread in self._runs.values():
             thread.join(max(0, deadline - time.monotonic()))
-        with contextlib.suppress(Exception):
+        self._offers = []
+        with contextlib.suppress(Exception), self._posting:
             post_offers(client, self._lab.name, [])
 
 

@@ -98,7 +98,7 @@ def test_the_lowest_median_wins_and_a_failed_candidate_does_not():
     settings = [Setting(prefill_ar_len=n, num_sharding=1) for n in (8, 16, 32, 64)]
     tuning = choose(settings, DeviceResults(results=results | {"ar8x1": result(failure="error 1002")}))
     assert (tuning.best.prefill_ar_len, tuning.best.ttft_ms) == (16, 31)
-    assert "overlaps that of prefill_ar_len 32, so" in tuning.message and "error 1002" in tuning.remarks[1]
+    assert "overlaps that of 32, so" in tuning.message and "error 1002" in tuning.remarks[1]
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,8 @@ def test_two_labs_share_the_work_and_survive_each_other(published, bucket, tmp_p
         monkeypatch.setenv("PREFECT_API_URL", f"{server.base_url}/api")
         monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
         workers = {
-            "N1": stack.enter_context(working(north, "north", lease=15)),
-            "S1": stack.enter_context(working(south, "south", lease=15)),
+            "N1": stack.enter_context(working(north, "north", lease=20)),
+            "S1": stack.enter_context(working(south, "south", lease=20)),
         }
         labs = published.json("lab", "list")["labs"]
         assert [(lab["name"], lab["online"], lab["devices"][0]["soc"]) for lab in labs] == [
@@ -108,17 +108,16 @@ def test_two_labs_share_the_work_and_survive_each_other(published, bucket, tmp_p
         assert f"{victim} in the lab" in report["earlier_failures"][0]
         orphan = psutil.Process(int((phones[victim] / "last").read_text()))
 
-        # The dead lab's phone is free for another, which stops that runner. The survivor's own phone has broken.
+        # The other lab gets that phone, as Z9, and stops the runner. Its own phone, which it tries first, has broken.
         bench = north if survivor == "N1" else south
-        (bench.folder / victim).symlink_to(phones[victim])
+        (bench.folder / "Z9").symlink_to(phones[victim])
         bench.plug(survivor, push="cut")
         for pushed in (phones[survivor] / "tmp" / "pteline" / "files").iterdir():
             pushed.unlink()
-        offered = lambda: server.post("/api/variables/filter").text  # noqa: E731
-        wait_until(lambda: time.sleep(0.5) or offered().count(f'"serial":"{victim}"') == 2)
-        reports = send(tmp_path, bucket.address, 2)()
-        assert [(report["outcome"], report["device"]["serial"]) for report in reports] == [("ran", victim)] * 2
-        assert "arrived damaged" in str([report["earlier_failures"] for report in reports])
+        wait_until(lambda: time.sleep(0.5) or '"Z9"' in server.post("/api/variables/filter").text)
+        (report,) = send(tmp_path, bucket.address)()
+        assert (report["outcome"], report["device"]["serial"]) == ("ran", "Z9")
+        assert ["arrived damaged" in failure for failure in report["earlier_failures"]] == [True]
         assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
         assert [(phone / "overlaps").read_text() for phone in phones.values()] == ["", ""]
 

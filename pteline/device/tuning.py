@@ -45,8 +45,9 @@ def choose(settings: list[Setting], measured: DeviceResults) -> Tuning:
     else:
         with_shards = len({setting.num_sharding for setting in settings}) > 1
         message = f"The first token comes soonest with {_words(ranked[0], with_shards)}, in {ranked[0].ttft_ms:.1f} ms."
-        if close := [_words(other, with_shards) for other in ranked[1:] if _overlaps(ranked[0], other)]:
-            message += f" Its range overlaps that of {'; '.join(close)}, so more repeats could change the order."
+        close = [other for other in ranked[1:] if _overlaps(ranked[0], other)]
+        if names := ", ".join(f"{c.prefill_ar_len}" + f" in {c.num_sharding} shards" * with_shards for c in close):
+            message += f" Its range overlaps that of {names}, so more repeats could change the order."
     return Tuning(candidates=candidates, best=next(iter(ranked), None), device=device and str(device), message=message)
 
 
