@@ -31,6 +31,7 @@ from pteline.schedule import Schedule
 from pteline.store.margins import Margins
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_ENCODER_KEY = "encoder_quantization"
 _NAME_RULE = "it names a folder, so use only letters, digits, '.', '_' and '-', and start with a letter or digit."
 _NO_SECRETS = (
     "this address holds a credential, which would reach logs and manifests. Take it out, and let AWS's variables or "
@@ -180,12 +181,12 @@ def _read_targets(given: dict[str, Any], base: Path, problems: list[str]) -> dic
             continue
         backend = BACKENDS[chosen]
         content = {str(key): value for key, value in content.items()} | {"backend": chosen}
-        try:
-            if "quantization" in content:
-                content["quantization"] = _find_recipe(content["quantization"], backend.recipes, base)
-        except InputError as error:
-            problems.append(f"{where}.quantization: {error}")
-            content["quantization"] = backend.recipes[0]
+        for key in ["quantization"] * ("quantization" in content) + [_ENCODER_KEY] * bool(content.get(_ENCODER_KEY)):
+            try:
+                content[key] = _find_recipe(content[key], backend.recipes, base)
+            except InputError as error:
+                problems.append(f"{where}.{key}: {error}")
+                content[key] = backend.recipes[0]
         try:
             targets[name] = backend.options.model_validate(content)
         except ValidationError as error:

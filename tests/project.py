@@ -34,6 +34,8 @@ NATIVE_MODULES = [
     "executorch.extension.llm.runner",
     "matplotlib.figure",
     "pyarrow.parquet",
+    "soundfile",
+    "soxr",
     "sentencepiece",
     "tiktoken",
 ]
@@ -155,7 +157,10 @@ class Project:
             key = step.key(artifacts)
             if not store.find(key):
                 arguments = to_jsonable_python(step.arguments(artifacts))
-                with mock.patch("pteline.backends.xnnpack.lowering.Stamper", _shared_stamper):
+                with (
+                    mock.patch("pteline.backends.xnnpack.lowering.Stamper", _shared_stamper),
+                    mock.patch("pteline.backends.xnnpack.encoder_lowering.Stamper", _shared_stamper),
+                ):
                     build(step.function, arguments, store.root, key, self.folder / f"scratch-{key}")
             artifacts[step] = store.find(key)
             if step.label == last:

@@ -34,7 +34,7 @@ SHAPE = {
 
 
 @cache
-def _tokenizer_json():
+def tokenizer_json():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -64,7 +64,7 @@ def save_tiny(folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=
     randomize(model, 0.0 if "gemma" in model_type else 1.0).to(dtype).save_pretrained(
         folder, max_shard_size=max_shard_size
     )
-    tokenizer = Tokenizer.from_str(_tokenizer_json())
+    tokenizer = Tokenizer.from_str(tokenizer_json())
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.save(str(folder / "tokenizer.json"))

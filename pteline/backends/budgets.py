@@ -25,13 +25,18 @@ def choices_of(backend: Backend[Any], recipe: Recipe, spec: ModelSpec, encodings
 
 
 def budget_of(
-    backend: Backend[Any], recipe: Recipe, spec: ModelSpec, choices: Choices, options: TargetOptions
+    backend: Backend[Any],
+    recipe: Recipe,
+    spec: ModelSpec,
+    choices: Choices,
+    options: TargetOptions,
+    encoder_bytes: int = 0,
 ) -> Budget:
     return Budget(
         recipe=recipe,
         choices={name: [grid for grid in grids if backend.can_run(grid, options)] for name, grids in choices.items()},
         copies=backend.weight_copies(options),
-        overhead_bytes=backend.overhead_bytes(spec, options),
+        overhead_bytes=backend.overhead_bytes(spec, options) + encoder_bytes,
         max_bytes=max(1, round(options.max_size_mb * 1e6)) if options.max_size_mb else None,
     )
 

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol, Self, TypeV
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.device.options import Benchmark, DeviceChoice, DeviceGates, Sweep
+from pteline.model.encoder_spec import EncoderSpec
 from pteline.model.spec import ModelSpec, Part
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.methods import Effort
@@ -26,6 +28,7 @@ class TargetOptions(DeviceGates):
 
     backend: str
     quantization: str
+    encoder_quantization: str | None = None
     effort: Annotated[Effort, AnyCase] = "default"
     max_size_mb: PositiveFloat | None = None
     max_seq_len: int | None = Field(default=None, ge=8)
@@ -65,6 +68,10 @@ class TargetOptions(DeviceGates):
             )
         return self
 
+    def for_model(self, spec: ModelSpec) -> Self:
+        """With the defaults that depend on the model filled in."""
+        return self
+
     @property
     def context(self) -> int:
         return self.max_seq_len or DEFAULT_CONTEXT
@@ -94,6 +101,17 @@ class Job:
     settings: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class EncoderJobs:
+    # Called with `out`, `checkpoint`, `encodings`, `rotation_seed`, and `media` if the encodings need calibration.
+    quantize: Job
+    # Called with `out`, `spec`, `quantized` and the tool versions. The assemble job gets its `out` as `encoder`.
+    lower: Job
+    # Called as the measure job is, and with `encoder` and `rotation_seed`. Writes `MediaMeasurements`.
+    measure: Job
+    for_assembly: Mapping[str, Any]  # further settings of the assemble job
+
+
 class Backend(Protocol[Options]):
     name: str
     delegate_id: str
@@ -120,6 +138,10 @@ class Backend(Protocol[Options]):
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: Options) -> Encodings:
         """The grids that this backend's kernels use for a recipe. Raises InputError if there are none."""
 
+    def encoder_encodings(self, recipe: Recipe, spec: EncoderSpec, options: Options) -> Encodings: ...
+
+    def encoder_jobs(self, options: Options, preprocessing: Preprocessing) -> EncoderJobs: ...
+
     def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
         """The same for one weight under one rule, on the most capable device."""
 
@@ -143,7 +165,10 @@ class Backend(Protocol[Options]):
         """Called with `out`, `spec`, `shard` (a folder of quantized blocks) and the tool versions."""
 
     def assemble_job(self, options: Options) -> Job:
-        """Called with `out`, `spec`, `tokens`, `quantized` and `lowered`, each shard's `out`. Writes `model.pte`."""
+        """Called with `out`, `spec`, `tokens`, `quantized` and `lowered`, each shard's `out`. Writes `model.pte`.
+
+        For a model with an encoder, also with `encoder`.
+        """
 
     def host_twin(self, options: Options) -> Options | None:
         """If the host cannot run this build, the nearest one that it can."""

@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from pteline.checkpoint.encoder_names import shared_name
 from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD
 from pteline.checkpoint.tensor_files import Entry, entries_in
 from pteline.checkpoint.tensor_index import Found
@@ -72,8 +73,8 @@ def read_adapter(folder: Path, base: Mapping[str, Found]) -> Adapter:
     for module, entries in modules.items():
         for role in ("weight", "bias"):
             if role in entries:
-                tensors[f"{module}.{role}"] = Found((entries.pop(role),))
-                replaced.add(f"{module}.{role}")
+                tensors[name := shared_name(f"{module}.{role}")] = Found((entries.pop(role),))
+                replaced.add(name)
     tables = {THEIR_EMBEDDING, THEIR_HEAD}
     if base[THEIR_EMBEDDING] == base[THEIR_HEAD] and len(replaced & tables) == 1:
         (name,) = replaced & tables
@@ -82,7 +83,7 @@ def read_adapter(folder: Path, base: Mapping[str, Found]) -> Adapter:
             tensors |= dict.fromkeys(tables, tensors[name])
     for module, entries in modules.items():
         if entries:
-            updates[f"{module}.weight"] = _update_of(module, entries, tensors, config)
+            updates[shared_name(f"{module}.weight")] = _update_of(module, entries, tensors, config)
     return Adapter(tensors, updates)
 
 
@@ -118,7 +119,7 @@ def _read_modules(folder: Path) -> dict[str, dict[str, Entry]]:
 
 
 def _update_of(module: str, entries: dict[str, Entry], tensors: Mapping[str, Found], config: _AdapterConfig) -> Update:
-    path, name = next(iter(entries.values())).path, f"{module}.weight"
+    path, name = next(iter(entries.values())).path, shared_name(f"{module}.weight")
     advice = "Give the model that the adapter was trained on as model.source."
     if name not in tensors or len(tensors[name].shape) != 2:
         raise InputError(f"{path} adapts {module}, which the base model does not have. {advice}")

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from pteline.checkpoint import families
 from pteline.checkpoint.base_config import BaseConfig
+from pteline.checkpoint.encoder_config import MEDIA_FAMILIES, split_config
 from pteline.checkpoint.rope_config import RopeConfig, read_rope
 from pteline.documents import describe_problems, refuse
 from pteline.errors import InputError
@@ -48,6 +49,18 @@ _NEUTRAL: dict[str, object] = {
 
 
 def spec_of(content: dict[str, Any], path: Path) -> ModelSpec:
+    if content.get("quantization_config") or content.get("quantization"):
+        raise InputError(f"{path}: this checkpoint is already quantized. Use the float checkpoint that it came from.")
+    if content.get("model_type") not in MEDIA_FAMILIES:
+        return _decoder_of(content, path)
+    text, encoder = split_config(content, path)
+    spec = _decoder_of(text, path)
+    if spec.embedding_multiplier != 1 or spec.post_norms:
+        raise InputError(f"{path}: pteline cannot put an encoder before {spec.model_type}. Use another decoder.")
+    return spec.model_copy(update={"encoder": encoder})
+
+
+def _decoder_of(content: dict[str, Any], path: Path) -> ModelSpec:
     family = _family_of(content, path)
     try:
         config = family.model_validate(content)
@@ -71,14 +84,13 @@ def spec_of(content: dict[str, Any], path: Path) -> ModelSpec:
 
 def _family_of(content: dict[str, Any], path: Path) -> type[BaseConfig]:
     model_type = content.get("model_type")
-    if content.get("quantization_config") or content.get("quantization"):
-        raise InputError(f"{path}: this checkpoint is already quantized. Use the float checkpoint that it came from.")
     if field := next((field for field in _EXPERT_FIELDS if content.get(field)), None):
         raise InputError(
             f"{path}: this is a mixture of experts ({field}), which pteline cannot export. Use a dense model."
         )
     if model_type not in FAMILIES:
-        raise InputError(f"{path}: model_type is {model_type!r}. pteline exports these: {', '.join(FAMILIES)}.")
+        known = ", ".join([*FAMILIES, *MEDIA_FAMILIES])
+        raise InputError(f"{path}: model_type is {model_type!r}. pteline exports these: {known}.")
     family: type[BaseConfig] = import_module(f"{families.__name__}.{model_type}").Config
     for field, value in content.items():
         is_windowed = field == "layer_types" and isinstance(value, list) and any(v != "full_attention" for v in value)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
+from pteline.checkpoint.encoder_names import encoder_shapes
 from pteline.model.spec import EMBEDDING, FINAL_NORM, HEAD, ModelSpec, Part, all_parts
 
 THEIR_EMBEDDING = "model.embed_tokens.weight"
@@ -45,7 +46,8 @@ def places(spec: ModelSpec) -> dict[str, Place]:
 
 
 def their_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    return {place.name: place.shape for place in places(spec).values()}
+    shapes = {place.name: place.shape for place in places(spec).values()}
+    return shapes | (encoder_shapes(spec.encoder) if spec.encoder else {})
 
 
 def _their_module(part: str, spec: ModelSpec) -> str:

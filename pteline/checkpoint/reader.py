@@ -3,27 +3,30 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pteline.checkpoint.adapter import ADAPTER_CONFIG, Update, read_adapter
-from pteline.checkpoint.chat import read_chat_template
+from pteline.checkpoint.frontend import MediaSetup, read_frontend
 from pteline.checkpoint.layout import Layout, locate
 from pteline.checkpoint.meta import read_meta
 from pteline.checkpoint.model_config import spec_of
 from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD
+from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.checkpoint.source import ModelSource
 from pteline.checkpoint.stored import LowRank, Piece, StoredTensor
 from pteline.checkpoint.tensor_files import Entry
 from pteline.checkpoint.tensor_index import Found, checked, find_tensors
-from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings, make_portable, read_token_settings
-from pteline.checkpoint.tokenizer_files import SIDE_FILES, kind_of, source_json
+from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings, make_portable
+from pteline.checkpoint.tokenizer_files import kind_of, source_json
 from pteline.documents import read_json
 from pteline.errors import InputError
 from pteline.files import file_digest, has_digest, value_digest
 from pteline.model.spec import ModelSpec
-from pteline.records import Record
+from pteline.records import Record, UnlessNone
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from pteline.model.decoder import Weights
 
 
@@ -38,6 +41,7 @@ class Checkpoint(Record):
     tokens: TokenSettings
     chat_template: str | None
     adds_bos: bool  # to plain text
+    media: Annotated[MediaSetup | None, UnlessNone] = None
 
     @cached_property
     def digest(self) -> str:
@@ -59,6 +63,18 @@ class Checkpoint(Record):
 
         return FoldedWeights(self.spec, self.their_weights())
 
+    def encoder_weights(self, output_basis: "Tensor | None" = None) -> "Weights":
+        from pteline.checkpoint.encoder_folding import FoldedEncoder
+
+        assert self.spec.encoder is not None
+        return FoldedEncoder(self.spec.encoder, self.their_weights(), output_basis)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """Only a model with an encoder has it."""
+        assert self.media is not None
+        return self.media.preprocessing
+
     def tokenizer(self) -> Tokenizer:
         return make_portable(source_json(self.paths[self.tokenizer_file])[0], self.tokens, self.chat_template)
 
@@ -78,9 +94,8 @@ def read_checkpoint(model: ModelSource | Path) -> Checkpoint:
             f"{layout.tokenizer} is a tiktoken file, which does not say how to split text, and pteline knows that only "
             "for Llama 3. Give the model's tokenizer.json."
         )
-    source, has_side_files = source_json(layout.tokenizer)
-    tokens, template = read_token_settings(source, layout.tokenizer, layout.folders), read_chat_template(layout.folders)
-    tokenizer = make_portable(source, tokens, template)
+    frontend = read_frontend(layout.tokenizer, layout.folders, config, spec.encoder)
+    tokenizer = frontend.tokenizer
     if (size := tokenizer.size) > spec.vocab_size:
         raise InputError(
             f"{layout.tokenizer} has {size} tokens, but the embedding has {spec.vocab_size} rows. "
@@ -88,8 +103,7 @@ def read_checkpoint(model: ModelSource | Path) -> Checkpoint:
         )
     names = _Names(layout)
     tensors = {name: names.stored(tensor, updates.get(name)) for name, tensor in found.items()}
-    side_files = [layout.tokenizer.with_name(name) for name in SIDE_FILES if has_side_files]
-    for path in (layout.config, layout.adapter and layout.adapter / ADAPTER_CONFIG, *side_files):
+    for path in (layout.config, layout.adapter and layout.adapter / ADAPTER_CONFIG, *frontend.side_files):
         if path and path.exists():
             names.of(path)
     return Checkpoint(
@@ -100,9 +114,10 @@ def read_checkpoint(model: ModelSource | Path) -> Checkpoint:
         config=config,
         spec=spec,
         tensors=tensors,
-        tokens=tokens,
-        chat_template=template,
+        tokens=tokenizer.settings,
+        chat_template=tokenizer.chat_template,
         adds_bos=bool(tokenizer.text_prefix),
+        media=frontend.media,
     )
 
 
@@ -118,13 +133,18 @@ def _read_model(layout: Layout) -> tuple[dict[str, Any], dict[str, Found], Mappi
     if layout.adapter:
         adapter = read_adapter(layout.adapter, found)
         # An adapter that adds tokens brings longer tables.
-        config |= {"vocab_size": (*adapter.tensors[THEIR_EMBEDDING].shape, 1)[0]}
+        config = _with_decoders(config, spec, vocab_size=(*adapter.tensors[THEIR_EMBEDDING].shape, 1)[0])
         found, updates = (
             checked(adapter.tensors, spec_of(config, origin), layout.adapter, origin, found),
             adapter.updates,
         )
     is_tied = found[THEIR_EMBEDDING] == found[THEIR_HEAD] and not {THEIR_EMBEDDING, THEIR_HEAD} & set(updates)
-    return config | {"tie_word_embeddings": is_tied}, found, updates
+    return _with_decoders(config, spec, tie_word_embeddings=is_tied), found, updates
+
+
+def _with_decoders(config: dict[str, Any], spec: ModelSpec, **changes: object) -> dict[str, Any]:
+    inner = {"text_config": (config.get("text_config") or {}) | changes} if spec.encoder else {}
+    return config | changes | inner
 
 
 class _Names:

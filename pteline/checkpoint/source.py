@@ -17,7 +17,8 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _GIT_ADDRESS = re.compile(r"[a-z+]+://.*|[\w.-]+@[\w.-]+:.*")
 
 SMALL_FILES = ["config.json", "generation_config.json", "params.json", "adapter_config.json", "tokenizer*.json",
-               "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "chat_template.j*"]  # fmt: skip
+               "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "chat_template.j*",
+               "preprocessor_config.json", "processor_config.json", "tekken.json"]  # fmt: skip
 # A repository may hold its weights in several forms, and only the first that it has is downloaded.
 WEIGHT_FORMS = [
     ["model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"],

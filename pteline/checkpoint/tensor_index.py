@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from pteline.checkpoint.encoder_names import UNUSED, shared_name
 from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD, their_shapes
 from pteline.checkpoint.tensor_files import Entry, entries_in
 from pteline.documents import read_json
@@ -53,7 +54,7 @@ def find_tensors(weights: Path) -> dict[str, Found]:
     for path in _shards(weights) if weights.name.endswith(".index.json") else [weights]:
         for stored_name, entry in entries_in(path).items():
             # A model that was saved without its head lacks the prefix.
-            name = re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", unwrapped(stored_name))
+            name = re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", shared_name(unwrapped(stored_name)))
             if name in found and not found[name].pieces[0].equals(entry):
                 raise InputError(f"{path} and {found[name].pieces[0].path} differ on {name}. Save the model again.")
             found[name] = Found((entry,))
@@ -67,7 +68,7 @@ def checked(
 
     A tied table gets both of its names.
     """
-    found = {name: tensor for name, tensor in found.items() if not name.endswith(_DERIVED)}
+    found = {name: tensor for name, tensor in found.items() if not (name.endswith(_DERIVED) or name.startswith(UNUSED))}
     if spec.tie_word_embeddings and (table := found.get(THEIR_EMBEDDING) or found.get(THEIR_HEAD)):
         found = {THEIR_EMBEDDING: table, THEIR_HEAD: table} | found
     unread = (tensor for name, tensor in found.items() if tensor != (sound or {}).get(name))

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated
 
-from pteline.checkpoint.chat import Conversation, render
+from pteline.checkpoint.chat import Conversation, Placeholder, mark_of, render
 from pteline.checkpoint.portable_tokenizer import CONTENT, portable_json
 from pteline.checkpoint.tokenizer_files import LLAMA_3_STOPS, TOKENIZER_FILE, kind_of, named_tokens, parsed
 from pteline.documents import read_json
 from pteline.errors import InputError
-from pteline.records import Record
+from pteline.records import Record, UnlessNone
 
 
 class TokenSettings(Record):
@@ -19,6 +20,7 @@ class TokenSettings(Record):
     special_tokens: dict[str, str]
     bos_id: int | None
     stop_ids: list[int]
+    placeholder: Annotated[Placeholder | None, UnlessNone] = None
 
     def as_metadata(self) -> dict[str, object]:
         """The constant methods in which runners look for these."""
@@ -51,13 +53,21 @@ class Tokenizer:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
     def render_chat(self, messages: Conversation, *, ask_reply: bool, now: datetime) -> str:
-        return render(self.chat_template or "", self.settings.special_tokens, messages, ask_reply, now)
+        settings = self.settings
+        return render(self.chat_template or "", settings.special_tokens, messages, ask_reply, now, settings.placeholder)
+
+    def with_prefix(self, tokens: list[int]) -> list[int]:
+        prefix = self.text_prefix
+        return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
+
+    def encode_chat(self, text: str) -> list[int]:
+        """A template writes its own BOS token. Only a processor adds one that it left out."""
+        return self.with_prefix(self.encode(text)) if self.settings.placeholder else self.encode(text)
 
     def encode_prompt(self, prompt: str, raw: bool, now: datetime | None = None) -> list[int]:
         if raw or self.chat_template is None:
-            tokens, prefix = self.encode(prompt), self.text_prefix
-            return tokens if tokens[: len(prefix)] == prefix else prefix + tokens
-        return self.encode(
+            return self.with_prefix(self.encode(prompt))
+        return self.encode_chat(
             self.render_chat([{"role": "user", "content": prompt}], ask_reply=True, now=now or datetime.now())
         )
 
@@ -65,8 +75,13 @@ class Tokenizer:
 def make_portable(source: str, settings: TokenSettings, template: str | None) -> Tokenizer:
     """The tokenizer that ships, and so the one that every stage uses."""
     turns = [{"role": role, "content": CONTENT} for role in ("user", "assistant", "user")]
-    text = portable_json(source, lambda: render(template, settings.special_tokens, turns, True) if template else "")
-    return Tokenizer(text, settings, template)
+    if placeholder := settings.placeholder:
+        turns[0]["content"] = mark_of(placeholder.medium) + CONTENT
+
+    def sample() -> str:
+        return render(template, settings.special_tokens, turns, True, placeholder=placeholder) if template else ""
+
+    return Tokenizer(portable_json(source, sample), settings, template)
 
 
 def read_token_settings(source: str, path: Path, folders: Sequence[Path]) -> TokenSettings:

@@ -15,7 +15,7 @@ from pteline.documents import check_not_a_pointer, read_json, read_text
 from pteline.errors import InputError
 
 TOKENIZER_FILE = "tokenizer.json"
-TOKENIZER_NAMES = (TOKENIZER_FILE, "tokenizer.model")
+TOKENIZER_NAMES = (TOKENIZER_FILE, "tokenizer.model", "tekken.json")
 SIDE_FILES = ("special_tokens_map.json", "tokenizer_config.json", "added_tokens.json")
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 # A tiktoken file has no special tokens. These are Llama 3's, which follow its last rank.
@@ -30,7 +30,7 @@ _LLAMA_3_SPECIALS = [
 ]
 _SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "GemmaTokenizer")
 
-Kind = Literal["json", "sentencepiece", "tiktoken"]
+Kind = Literal["json", "sentencepiece", "tiktoken", "tekken"]
 
 
 def kind_of(path: Path) -> Kind:
@@ -42,7 +42,7 @@ def kind_of(path: Path) -> Kind:
     if re.match(rb"[A-Za-z0-9+/=]+ \d+\r?\n", head):
         return "tiktoken"
     if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
-        return "json"
+        return "tekken" if path.name.startswith("tekken") else "json"
     raise InputError(f"{path} is not a tokenizer.json, a SentencePiece model or a tiktoken file. Give one of those.")
 
 
@@ -52,6 +52,8 @@ def named_tokens(path: Path) -> dict[str, str]:
     given = {name: text for name in SPECIAL_TOKENS if (text := _text_of(named.get(name)))}
     if kind == "tiktoken":
         return {"bos_token": _LLAMA_3_SPECIALS[0], "eos_token": _LLAMA_3_SPECIALS[1]} | given
+    if kind == "tekken":
+        return {"bos_token": "<s>", "eos_token": "</s>"} | given
     return _sentencepiece_names(path) | given if kind == "sentencepiece" else given
 
 
@@ -94,8 +96,9 @@ def in_transformers(path: Path) -> Any:
     name = str(given.get("tokenizer_class")).removesuffix("Fast")
     has_class = kind == "sentencepiece" and name in _SENTENCEPIECE_CLASSES
     with tempfile.TemporaryDirectory() as folder:
-        if kind == "json":
-            Path(folder, TOKENIZER_FILE).write_text(read_text(path), encoding="utf-8")
+        if kind in ("json", "tekken"):
+            text = read_text(path) if kind == "json" else _from_tekken(path)
+            Path(folder, TOKENIZER_FILE).write_text(text, encoding="utf-8")
         else:
             shutil.copyfile(path, Path(folder, "tokenizer.model"))
         Path(folder, "tokenizer_config.json").write_text(json.dumps(settings | {"added_tokens_decoder": added}))
@@ -103,6 +106,20 @@ def in_transformers(path: Path) -> Any:
             return getattr(transformers, name if has_class else "PreTrainedTokenizerFast").from_pretrained(folder)
         except Exception as error:  # each converter has its own
             raise InputError(f"{path} is cut short or damaged ({error}). Copy or download it again.") from None
+
+
+def _from_tekken(path: Path) -> str:
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    try:
+        tokenizer = MistralConverter(str(path)).converted()
+    except Exception as error:  # whatever a missing key raises
+        raise InputError(f"{path} is cut short or damaged ({error!r}). Copy or download it again.") from None
+    start = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", tokenizer.token_to_id("<s>"))]
+    )
+    tokenizer.post_processor = start
+    return tokenizer.to_str()
 
 
 def _side_settings(folder: Path) -> dict[str, Any]:

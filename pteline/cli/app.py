@@ -204,6 +204,11 @@ def generate(
     context: typer.Context,
     bundle: BundlePath,
     prompt: Annotated[list[str], typer.Option(help="May be repeated; each is its own conversation.")],
+    image: Annotated[list[Path] | None, typer.Option(help="A picture, for a prompt's next <image>.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="A sound, for a prompt's next <audio>.")] = None,
+    turns: Annotated[bool, typer.Option("--turns", help="The prompts are the turns of one conversation.")] = False,
+    split_images: Annotated[bool, typer.Option("--split-images", help="Show a picture as tiles too.")] = False,
+    model: Annotated[str | None, typer.Option(help="The checkpoint, if BUNDLE is a bare .pte.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
@@ -216,13 +221,15 @@ def generate(
     workspace: WorkspacePath = None,
 ) -> int:
     """Run a bundle on this machine."""
-    from pteline.cli.generate import Prompting, answer
+    from pteline.cli.answering import Prompting
+    from pteline.cli.generate import answer
     from pteline.runtime.generation import Sampling
 
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
-    prompting = Prompting(prompts=prompt, raw=raw, model_mode=model_mode, kv_updater=kv_updater)
+    media = {"files": {"image": image or [], "audio": audio or []}, "split_images": split_images}
+    prompting = Prompting(prompts=prompt, raw=raw, model_mode=model_mode, kv_updater=kv_updater, turns=turns, **media)
     shared = context.obj.given(as_json, workspace)
-    shared.terminal.document(answer(shared.terminal, shared.workspace, bundle, prompting, sampling))
+    shared.terminal.document(answer(shared.terminal, shared.workspace, bundle, model, prompting, sampling))
     return 0
 
 

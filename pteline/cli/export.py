@@ -9,7 +9,8 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from pteline.cli.generate import Prompting, answer
+from pteline.cli.answering import Prompting
+from pteline.cli.generate import answer
 from pteline.cli.llama_flags import TARGET, config_of, remarks_on
 from pteline.cli.plan import show_plan
 from pteline.cli.run import checked_request, run_flow
@@ -85,7 +86,7 @@ def _answers(terminal: Terminal, workspace: Path, bundle: Path, flags: argparse.
         raise InputError(f"--kv_updater: choose smart_mask or shift_pointer, not '{flags.kv_updater}'.")
     prompting = Prompting(prompts=flags.prompt, raw=False, model_mode=None, kv_updater=updater)
     sampling = Sampling(max_new_tokens=flags.max_new_tokens, temperature=flags.temperature, seed=flags.seed)
-    return answer(terminal, workspace, bundle, prompting, sampling).model_dump(mode="json")
+    return answer(terminal, workspace, bundle, None, prompting, sampling).model_dump(mode="json")
 
 
 def _save(config: Config, path: Path) -> None:

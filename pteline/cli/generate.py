@@ -1,39 +1,57 @@
 """`pteline generate`."""
 
-import time
 from pathlib import Path
 from typing import Any
 
 from pteline.backends import BACKENDS
-from pteline.checkpoint.chat import read_chat_template
-from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
-from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
+from pteline.checkpoint.source import absolute_source, fetch
+from pteline.cli.answering import Generated, OwnFile, Prompting, answer_from_bare_file, answer_from_bundle
 from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal
-from pteline.documents import read_text
 from pteline.errors import InputError
-from pteline.process.progress import report_text
-from pteline.records import Record
-from pteline.runtime.generation import Output, Sampling, check_prompt, generate
-from pteline.store.bundle import MODEL_FILE, Bundle
+from pteline.runtime.generation import Output, Sampling
+from pteline.runtime.program import check_is_program
+from pteline.store.bundle import MODEL_FILE, Bundle, is_bare_file
 from pteline.store.releases import find_bundle
 from pteline.store.workspace import find_stand_in
 
 
-class Prompting(Record):
-    prompts: list[str]
-    raw: bool
-    model_mode: str | None
-    kv_updater: str | None
+def answer(
+    terminal: Terminal, workspace: Path, path: Path, source: str | None, prompting: Prompting, sampling: Sampling
+) -> Generated:
+    """`source` is the checkpoint that a bare file was exported from."""
+    # Bytes that are not UTF-8 reach Python as lone surrogates, which no tokenizer takes.
+    prompts = [prompt.encode(errors="replace").decode() for prompt in prompting.prompts]
+    arguments: dict[str, Any] = {"prompting": prompting.model_copy(update={"prompts": prompts}), "sampling": sampling}
+    if is_bare_file(path):
+        check_is_program(path)
+        name, arguments["model"], arguments["folder"] = answer_from_bare_file.__name__, path, _folder_of(path, source)
+    elif source:
+        raise InputError("--model is for a bare .pte, and a bundle has its own tokenizer. Leave it out.")
+    else:
+        name, arguments["file"] = answer_from_bundle.__name__, _own_file(terminal, workspace, path, prompting)
+
+    def stream(message: dict[str, Any]) -> None:
+        terminal.say(message.get("text", ""), end="")
+
+    generated = Generated.model_validate(run_isolated("generate", f"{Generated.__module__}:{name}", arguments, stream))
+    for note in generated.notes:
+        terminal.note(note, "yellow")
+    used = 0
+    for output in generated.outputs:
+        _comment(terminal, generated, output, used + output.prompt_tokens)
+        used += (output.prompt_tokens + len(output.tokens) - 1) * prompting.turns
+    return generated
 
 
-class Generated(Record):
-    outputs: list[Output]
-    load_seconds: float
-    longest_stock_prompt: int
+def _folder_of(path: Path, source: str | None) -> Path:
+    if source is None:
+        return path.parent
+    given = fetch(absolute_source(source, Path.cwd()), key="--model", wants_weights=lambda folder: False)
+    return given if given.is_dir() else given.parent
 
 
-def answer(terminal: Terminal, workspace: Path, path: Path, prompting: Prompting, sampling: Sampling) -> Generated:
+def _own_file(terminal: Terminal, workspace: Path, path: Path, prompting: Prompting) -> OwnFile:
     bundle = find_bundle(path)
     options = bundle.manifest.options
     backend = BACKENDS[options["backend"]]
@@ -45,27 +63,14 @@ def answer(terminal: Terminal, workspace: Path, path: Path, prompting: Prompting
         terminal.note(
             f"Running{twin} on an emulator, at seconds a token. Its speed says nothing about a device.", "dim"
         )
-
-    def stream(message: dict[str, Any]) -> None:
-        terminal.say(message.get("text", ""), end="")
-
-    filled = {
-        # Bytes that are not UTF-8 reach Python as lone surrogates, which no tokenizer takes.
-        "prompts": [prompt.encode(errors="replace").decode() for prompt in prompting.prompts],
-        "kv_updater": prompting.kv_updater or options.get("kv_updater"),
-    }
-    arguments = {
-        "folder": bundle.folder,
-        "model": model,
-        "backend": backend.name,
-        "settings": bundle.manifest.tokens,
-        "prompting": prompting.model_copy(update=filled),
-        "sampling": sampling,
-    }
-    generated = Generated.model_validate(run_isolated("generate", f"{__name__}:answer_prompts", arguments, stream))
-    for output in generated.outputs:
-        _comment(terminal, generated, output)
-    return generated
+    return OwnFile(
+        model=model,
+        folder=bundle.folder,
+        backend=backend.name,
+        context=options["max_seq_len"],
+        kv_updater=options.get("kv_updater"),
+        tokens=bundle.manifest.tokens,
+    )
 
 
 def _check_flags(prompting: Prompting, options: dict[str, Any]) -> None:
@@ -88,16 +93,18 @@ def _runnable_model(bundle: Bundle, workspace: Path) -> Path:
     )
 
 
-def _comment(terminal: Terminal, generated: Generated, output: Output) -> None:
+def _comment(terminal: Terminal, generated: Generated, output: Output, asked: int) -> None:
+    """`asked` counts the conversation's tokens up to this answer."""
     if not terminal.as_json:
+        media = f" ({output.media_tokens} of media, encoded in {output.encode_seconds:.2f} s)"
         terminal.note(
-            f"{output.prompt_tokens} prompt tokens, {len(output.tokens)} generated; "
+            f"{output.prompt_tokens} prompt tokens{media * bool(output.media_tokens)}, {len(output.tokens)} generated; "
             f"load {generated.load_seconds:.2f} s, first token {output.prefill_seconds:.2f} s; "
             f"prefill {output.prefill_tokens_per_second:.2f} tokens/s, "
             f"decode {output.decode_tokens_per_second:.2f} tokens/s",
             "dim",
         )
-    if output.prompt_tokens > generated.longest_stock_prompt:
+    if asked > generated.longest_stock_prompt:
         terminal.note(
             f"The stock runner refuses this prompt: it takes {generated.longest_stock_prompt} tokens at most, the "
             "context less the AR length. Shorten it, or export with a larger max_seq_len.",
@@ -105,30 +112,7 @@ def _comment(terminal: Terminal, generated: Generated, output: Output) -> None:
         )
     if output.stop_reason == "context_full":
         terminal.note(
-            f"The answer was cut off: the context of {output.prompt_tokens + len(output.tokens)} tokens is full. "
+            f"The answer was cut off: the context of {asked + len(output.tokens)} tokens is full. "
             "Shorten the prompt, or export with a larger max_seq_len.",
             "yellow",
         )
-
-
-def answer_prompts(
-    folder: Path, model: Path, backend: str, settings: TokenSettings, prompting: Prompting, sampling: Sampling
-) -> Generated:
-    """Runs in the child."""
-    from pteline.runtime.kernels import load_kernels
-    from pteline.runtime.session import open_session
-
-    tokenizer = Tokenizer(read_text(folder / TOKENIZER_FILE), settings, read_chat_template([folder]))
-    load_kernels()
-    BACKENDS[backend].load_tools()
-    started = time.perf_counter()
-    session = open_session(model, prompting.kv_updater, use_prefill=prompting.model_mode != "kv")
-    load_seconds = time.perf_counter() - started
-    encoded = [tokenizer.encode_prompt(prompt, prompting.raw) for prompt in prompting.prompts]
-    for tokens in encoded:
-        check_prompt(tokens, session.context)
-    outputs = []
-    for tokens in encoded:
-        outputs.append(generate(session, tokenizer, tokens, sampling, report_text))
-        report_text("\n")
-    return Generated(outputs=outputs, load_seconds=load_seconds, longest_stock_prompt=session.longest_stock_prompt)

@@ -9,26 +9,28 @@ from pteline.cli.terminal import Terminal, size
 from pteline.errors import UnavailableError
 from pteline.evaluation.measurements import EncodingAudit
 from pteline.quant.encodings import Precision
-from pteline.runtime.contracts import DECODE_METHOD, runner_objections
+from pteline.runtime.contracts import DECODE_METHOD, position_form
+from pteline.runtime.media_contracts import TEXT_DECODER, check_multimodal, runner_objections
 from pteline.runtime.program import ProgramSummary, check_is_program, grouped
-from pteline.store.bundle import MANIFEST_FILE, MODEL_FILE
+from pteline.store.bundle import MODEL_FILE, is_bare_file
 from pteline.store.releases import find_bundle
 
 
 def inspect_path(terminal: Terminal, path: Path) -> int:
-    is_bare = path.is_file() and not (path.name == MODEL_FILE and path.with_name(MANIFEST_FILE).exists())
-    bundle = None if is_bare else find_bundle(path)
+    bundle = None if is_bare_file(path) else find_bundle(path)
     model = bundle.folder / MODEL_FILE if bundle else path.absolute()
     check_is_program(model)
     program = ProgramSummary.model_validate(
         run_isolated("inspect", "pteline.runtime.program:summarize", {"path": model})
     )
-    objections = runner_objections(program)
+    check_multimodal(program, path)
+    objections, form = runner_objections(program), _position_form(program)
     audit = _audit(model, program)
     terminal.document(
         program.model_dump(mode="json")
         | {
             "runners": {name: {"accepts": not reasons, "objections": reasons} for name, reasons in objections.items()},
+            "positions": form,
             "encodings": bundle.manifest.precision if bundle else None,
             "shared_encodings": _audit_document(audit),
             "manifest": bundle.manifest.model_dump(mode="json") if bundle else None,
@@ -41,6 +43,8 @@ def inspect_path(terminal: Terminal, path: Path) -> int:
         rows += [("delegates", _counts(method.delegate_calls)), ("kernels", _counts(method.kernel_calls))]
         rows += [("undelegated linears", ", ".join(method.undelegated_products) or "none")]
         terminal.table(["", ""], [*rows, ("planned memory", size(method.planned_bytes))])
+    if form:
+        terminal.say(f"\npositions: {form}")
     terminal.say("\nmetadata", "bold")
     terminal.table(["", ""], [(name, str(value)) for name, value in program.metadata.items()])
     terminal.say("\nencodings", "bold")
@@ -56,6 +60,11 @@ def inspect_path(terminal: Terminal, path: Path) -> int:
     if bundle:
         terminal.say(f"  {bundle.manifest.runner.command}")
     return 0
+
+
+def _position_form(program: ProgramSummary) -> str | None:
+    decoder = program.methods.get(TEXT_DECODER) or program.methods.get("forward")
+    return position_form(decoder.inputs[1].shape) if decoder and len(decoder.inputs) == 2 else None
 
 
 def _audit(model: Path, program: ProgramSummary) -> EncodingAudit | UnavailableError | None:

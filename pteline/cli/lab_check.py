@@ -12,7 +12,7 @@ from pteline.device.orders import File, Offer, Order, Prompt, mismatch
 from pteline.device.qualcomm import SDK
 from pteline.device.readings import Reading, Trial, tokens_of
 from pteline.documents import read_text
-from pteline.errors import GateError, LabError, PtelineError
+from pteline.errors import GateError, InputError, LabError, PtelineError
 from pteline.evaluation.answers import STORY_PROMPT
 from pteline.lab.config import LabConfig
 from pteline.store.bundle import MODEL_FILE
@@ -23,6 +23,8 @@ _NEW_TOKENS = 32
 
 def check_devices(terminal: Terminal, lab: LabConfig, offers: list[Offer], path: Path) -> int:
     bundle = find_bundle(path)
+    if bundle.manifest.tokens.get("placeholder"):
+        raise InputError(f"Labs run only the stock runners for text. Try {path} with `pteline generate`.")
     manifest, paths = bundle.manifest, [bundle.folder / name for name in (TOKENIZER_FILE, MODEL_FILE)]
     tokenizer = Tokenizer(read_text(paths[0]), TokenSettings(**manifest.tokens), read_chat_template([bundle.folder]))
     files = [File.of(file) for file in paths]

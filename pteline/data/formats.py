@@ -5,15 +5,26 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import PurePath
 from typing import IO, Any, cast
 
-from pteline.data.rows import ROW_FORMS, Sample, UnusableRowError, is_read, known_columns, sample_of
+from pteline.data.rows import (
+    ROW_FORMS,
+    MediaSample,
+    Sample,
+    UnusableRowError,
+    is_read,
+    known_columns,
+    media_sample_of,
+    sample_of,
+)
 from pteline.data.text_stream import MOST_ROW_CHARACTERS, Stretch, stretches, too_long
 from pteline.documents import check_not_a_pointer
 from pteline.errors import InputError
+from pteline.model.encoder_spec import Medium
 
 SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz")
 
@@ -25,12 +36,15 @@ _SEPARATOR = re.compile(r"[\s,]*")
 Rows = Iterator[tuple[str, Any]]  # each with its place, for an error
 
 
-def read_samples(file: IO[bytes], name: str, size: int, allowance: int) -> list[Sample]:
-    samples = []
+def read_samples(
+    file: IO[bytes], name: str, size: int, allowance: int, medium: Medium | None = None
+) -> list[Sample | MediaSample]:
+    """Without a `medium`, a row's files are ignored."""
+    samples: list[Sample | MediaSample] = []
     try:
-        for place, row in _rows(file, name, size, allowance):
+        for place, row in _rows(file, name, size, allowance, medium):
             try:
-                samples.append(sample_of(row))
+                samples.append((medium and media_sample_of(row, medium, place)) or sample_of(row))
             except UnusableRowError as error:
                 raise InputError(f"{place}: {error}. {ROW_FORMS}") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -38,14 +52,14 @@ def read_samples(file: IO[bytes], name: str, size: int, allowance: int) -> list[
     return [sample for sample in samples if sample]
 
 
-def _rows(file: IO[bytes], name: str, size: int | None, allowance: int) -> Rows:
+def _rows(file: IO[bytes], name: str, size: int | None, allowance: int, medium: Medium | None) -> Rows:
     head, path = file.read(64), PurePath(name.lower())
     file.seek(0)
     check_not_a_pointer(head, name)
     if head.startswith(b"\x1f\x8b") and size is not None:
         file, size, path = cast(IO[bytes], gzip.GzipFile(fileobj=file)), None, PurePath(path.name.removesuffix(".gz"))
     if head.startswith(b"PAR1") or path.suffix in (".parquet", ".arrow"):
-        yield from _table_rows(file, name, head, allowance)
+        yield from _table_rows(file, name, head, allowance, medium)
     elif path.suffix in (".csv", ".tsv"):
         for stretch in stretches(file, name, None, allowance):  # a line end in the middle may be inside a cell
             yield from _csv_rows(stretch)
@@ -141,11 +155,12 @@ def _header_in(line: str) -> tuple[list[str], str] | None:
     return None
 
 
-def _table_rows(file: IO[bytes], name: str, head: bytes, allowance: int) -> Rows:
+def _table_rows(file: IO[bytes], name: str, head: bytes, allowance: int, medium: Medium | None) -> Rows:
     import pyarrow
 
+    wanted = partial(is_read, medium=medium)
     try:
-        schema, runs = _parquet(file) if head.startswith(b"PAR1") else _arrow(file, head)
+        schema, runs = _parquet(file, wanted) if head.startswith(b"PAR1") else _arrow(file, head, wanted)
         if not known_columns(schema.names):
             raise InputError(f"{name}: no usable text among the columns {', '.join(schema.names)}. {ROW_FORMS}")
         for number, batches in enumerate(runs):
@@ -161,20 +176,20 @@ def _table_rows(file: IO[bytes], name: str, head: bytes, allowance: int) -> Rows
         raise InputError(f"{name} is cut short or damaged ({error}). Copy or download it again.") from None
 
 
-def _parquet(file: IO[bytes]) -> tuple[Any, list[Any]]:
+def _parquet(file: IO[bytes], wanted: Callable[[str], bool]) -> tuple[Any, list[Any]]:
     """The schema, and runs of batches from all over the file."""
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    columns, groups = list(filter(is_read, table.schema_arrow.names)), range(table.num_row_groups)
+    columns, groups = list(filter(wanted, table.schema_arrow.names)), range(table.num_row_groups)
     is_small = sum(table.metadata.row_group(group).total_byte_size for group in groups) < MOST_ROW_CHARACTERS
     runs = [list(groups)] if is_small else [[group] for group in groups[:: -(-len(groups) // _MOST_ROW_GROUPS)]]
     return table.schema_arrow, [table.iter_batches(_BATCH_ROWS, run, columns, use_threads=False) for run in runs]
 
 
-def _arrow(file: IO[bytes], head: bytes) -> tuple[Any, list[Any]]:
+def _arrow(file: IO[bytes], head: bytes, wanted: Callable[[str], bool]) -> tuple[Any, list[Any]]:
     from pyarrow import ipc
 
     file.seek(8 if head.startswith(b"ARROW1") else 0)  # the file format wraps the stream format
     stream = ipc.open_stream(file)
-    return stream.schema, [(batch.select(list(filter(is_read, batch.schema.names))) for batch in stream)]
+    return stream.schema, [(batch.select(list(filter(wanted, batch.schema.names))) for batch in stream)]

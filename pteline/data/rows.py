@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from pteline.checkpoint.chat import Conversation
+from pteline.checkpoint.chat import Conversation, mark_of
+from pteline.model.encoder_spec import NOUNS, Medium
+from pteline.records import Record
 
 Sample = str | Conversation
 
@@ -15,8 +17,18 @@ _QUESTION_KEYS = ("instruction", "prompt", "question")
 _CONTEXT_KEYS = ("input", "context")
 _ANSWER_KEYS = ("output", "completion", "response", "answer", "chosen")
 _TEXT_KEYS = ("text", "content")
+_FILE_KEYS: dict[Medium, tuple[str, ...]] = {
+    "image": ("files", "images", "image"),
+    "audio": ("files", "audios", "audio"),
+}
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _CONVERSATION_CHARACTERS = 65_536
+
+
+class MediaSample(Record):
+    messages: Conversation  # with a mark where each file goes, or with none
+    files: list[str]
+    place: str  # for an error
 
 
 class UnusableRowError(ValueError):
@@ -27,8 +39,36 @@ def known_columns(names: Iterable[object]) -> bool:
     return any(_key(name) in (*_CHAT_KEYS, *_QUESTION_KEYS, *_TEXT_KEYS) for name in names)
 
 
-def is_read(column: str) -> bool:
-    return _key(column) in (*_CHAT_KEYS, *_QUESTION_KEYS, *_CONTEXT_KEYS, *_ANSWER_KEYS, *_TEXT_KEYS, "system")
+def is_read(column: str, medium: Medium | None) -> bool:
+    texts = (*_CHAT_KEYS, *_QUESTION_KEYS, *_CONTEXT_KEYS, *_ANSWER_KEYS, *_TEXT_KEYS, "system")
+    return _key(column) in (*texts, *(_FILE_KEYS[medium] if medium else ()))
+
+
+def media_sample_of(row: Any, medium: Medium, place: str) -> MediaSample | None:
+    """None if the row names no file, in a key of its own or in a part of a turn."""
+    fields = {_key(name): value for name, value in row.items()} if isinstance(row, dict) else {"messages": row}
+    given: Any = next((fields[key] for key in _FILE_KEYS[medium] if fields.get(key)), [])
+    given = _from_cell(given) if isinstance(given, str) and given.startswith('["') else given
+    files = list(given) if isinstance(given, list) else [given]
+
+    def with_marks(turn: Any) -> Any:
+        if not isinstance(turn, dict) or not isinstance(parts := turn.get("content"), list):
+            return turn
+        own = [part for part in parts if isinstance(part, dict) and part.get("type") == medium]
+        files.extend(filter(None, (part.get("path") or part.get(medium) or part.get("url") for part in own)))
+        return turn | {"content": [{"text": mark_of(medium)} if part in own else part for part in parts]}
+
+    for key in (key for key in _CHAT_KEYS if isinstance(row, dict | list) and fields.get(key)):
+        turns = _from_cell(fields[key])
+        fields[key] = list(map(with_marks, turns)) if isinstance(turns, list) else turns
+    if not files:
+        return None
+    if not all(isinstance(file, str) and "://" not in file and "\0" not in file for file in files):
+        raise UnusableRowError(f"each {NOUNS[medium]} must be the path of a file, from this one's folder")
+    if not (sample := sample_of(fields)):
+        raise UnusableRowError(f"it has a {NOUNS[medium]} and no question")
+    messages = [{"role": "user", "content": sample}] if isinstance(sample, str) else sample
+    return MediaSample(messages=messages, files=files, place=place)
 
 
 def sample_of(row: Any) -> Sample:

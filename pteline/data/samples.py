@@ -5,11 +5,13 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from pteline.checkpoint.source import expanded
 from pteline.data.formats import read_samples
 from pteline.data.locations import files_at
-from pteline.data.rows import Sample
+from pteline.data.rows import MediaSample, Sample
 from pteline.errors import InputError
 from pteline.files import value_digest
+from pteline.model.encoder_spec import Medium
 from pteline.records import Record
 
 T = TypeVar("T")
@@ -26,16 +28,25 @@ class TextSource(Record):
 
 
 def text_source(locations: Sequence[str], purpose: Literal["calibration", "validation"]) -> TextSource:
+    return read_data(locations, purpose, None)[0]
+
+
+def read_data(
+    locations: Sequence[str], purpose: Literal["calibration", "validation"], medium: Medium | None
+) -> tuple[TextSource, list[MediaSample]]:
+    """The text is the built-in corpus unless some row has no file."""
     locations = locations or [str(Path(str(resources.files("pteline.data"))) / "corpus" / f"{purpose}.jsonl")]
-    samples = [sample for place in locations for sample in _sampled(place, purpose, _MOST_BYTES // len(locations))]
-    return TextSource(origin=", ".join(locations), samples=samples, digest=value_digest(samples))
+    rows = [row for place in locations for row in _sampled(place, purpose, _MOST_BYTES // len(locations), medium)]
+    samples = [row for row in rows if not isinstance(row, MediaSample)]
+    text = TextSource(origin=", ".join(locations), samples=samples, digest=value_digest(samples))
+    return text if samples else text_source([], purpose), [row for row in rows if isinstance(row, MediaSample)]
 
 
 def spread(items: list[T], count: int) -> list[T]:
     return items if count >= len(items) else [items[index * len(items) // count] for index in range(count)]
 
 
-def _sampled(location: str, purpose: str, allowance: int) -> list[Sample]:
+def _sampled(location: str, purpose: str, allowance: int, medium: Medium | None) -> list[Sample | MediaSample]:
     files = spread(files_at(location, purpose), _MOST_FILES)
     if min(file.size for file in files) * _MOST_LARGE_FILES > allowance:
         files = spread(files, _MOST_LARGE_FILES)
@@ -45,10 +56,17 @@ def _sampled(location: str, purpose: str, allowance: int) -> list[Sample]:
         shares[file.name] = allowance // (len(files) - number)
         is_packed = file.name.lower().endswith((".gz", ".parquet"))
         allowance -= shares[file.name] if is_packed else min(file.size, shares[file.name])
-    samples = []
+    samples: list[Sample | MediaSample] = []
     for file in files:
         with file.open() as opened:
-            samples += read_samples(opened, file.name, file.size, shares[file.name])
+            rows = read_samples(opened, file.name, file.size, shares[file.name], medium)
+        samples += [_located(row, file.name) if isinstance(row, MediaSample) else row for row in rows]
     if not samples:
         raise InputError(f"{location} holds no text. Fill it, or remove it from {purpose}.data.")
     return samples
+
+
+def _located(sample: MediaSample, origin: str) -> MediaSample:
+    if "://" in origin:
+        raise InputError(f"{sample.place} names files, which pteline reads only from disk. Download the data set.")
+    return sample.model_copy(update={"files": [str(Path(origin).parent / expanded(file)) for file in sample.files]})

@@ -33,5 +33,10 @@ def agrees_in_snr(name: str, what: str, score: Score, rounding_snr_db: float) ->
     return Check(name=name, passed=score.snr_db >= limit, detail=detail, cause="lower")
 
 
+def in_stock_runner(problem: str | None) -> Check:
+    detail = f"in the stock runner, {problem or 'the file continues a prompt as in the host runtime'}"
+    return Check(name="stock_runner", passed=problem is None, detail=detail, cause="lower")
+
+
 def no_problems(name: str, problems: list[str], otherwise: str, cause: str = "lower") -> Check:
     return Check(name=name, passed=not problems, detail="; ".join(problems) or otherwise, cause=cause)

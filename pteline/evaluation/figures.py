@@ -45,7 +45,9 @@ class Figures(Stored):
     earlier: EarlierRelease | None
 
 
-def gather_figures(spec: ModelSpec, quantized: Path, budget: Budget, earlier: EarlierRelease | None) -> Figures:
+def gather_figures(
+    spec: ModelSpec, quantized: Path, budget: Budget, earlier: EarlierRelease | None, encoder: Encodings | None = None
+) -> Figures:
     encodings = Encodings.read(quantized / ENCODINGS_FILE)
     errors, blocks = LayerErrors.read(quantized / LAYER_ERRORS_FILE).errors, []
     for name, parts in encodings.blocks(spec).items():
@@ -57,7 +59,9 @@ def gather_figures(spec: ModelSpec, quantized: Path, budget: Budget, earlier: Ea
         error = errors[name] ** 0.5 if name in errors else None
         blocks.append(BlockFigures(name=name, error=error, precision=precision, stored_bytes=+sizes))
     frontier = frontier_of(spec, encodings, budget, StoredLosses.read(quantized / LOSSES_FILE).losses)
-    return Figures(precision=precision_table(spec, encodings), blocks=blocks, frontier=frontier, earlier=earlier)
+    return Figures(
+        precision=precision_table(spec, encodings, encoder), blocks=blocks, frontier=frontier, earlier=earlier
+    )
 
 
 def latest_release(store: ReleaseStore, inputs: Inputs, options: dict[str, object]) -> EarlierRelease | None:

@@ -5,7 +5,8 @@ from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
 from pteline.evaluation.checks import at_most, logits_match
 from pteline.evaluation.device_rung import device_rung, device_warnings
-from pteline.evaluation.measurements import Check, Measurements, Rung, Score
+from pteline.evaluation.measurements import Check, Measurements, MediaMeasurements, Rung, Score
+from pteline.model.encoder_spec import NOUNS
 from pteline.quant.recipe import Gates
 from pteline.records import Stored
 from pteline.store.margins import Baseline
@@ -17,6 +18,7 @@ _HARMLESS_OVERLAP = 0.1  # a chat template repeats itself
 _ADVICE = {
     "checkpoint": "pteline computes something else than transformers does for this model; please report it.",
     "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if you accept the loss.",
+    "encoder": "Give encoder_quantization a recipe with more bits, or raise max_kl if you accept the loss.",
     "lower": "The file does not compute what was quantized. Run `pteline doctor`, and please report it.",
     "size": "The compiler added more than was allowed for. Lower max_size_mb, or give the chosen recipe.yaml instead.",
     "stable": "It is held back. Look at what changed, or raise that margin if you accept the loss.",
@@ -49,6 +51,8 @@ def judge(
     device: DeviceResult | None = None,
     device_gates: DeviceGates | None = None,
     tuning: Tuning | None = None,
+    encoder_max_kl: float | None = None,
+    shared_media: int = 0,
 ) -> Verdict:
     device_gates = device_gates or DeviceGates()
     beside_stable = [
@@ -59,18 +63,19 @@ def judge(
     if max_bytes:
         size = measured.program.size_bytes / 1e6
         checks = [*checks, at_most("max_size_mb", "the size in MB (max_size_mb)", size, max_bytes / 1e6, "size")]
+    parity = [logits_match("float_parity", "transformers", measured.float_graph, "checkpoint")]
+    if media := measured.media:
+        other = f"transformers on answers about {NOUNS[media.medium]}s"
+        parity.append(logits_match("media_float_parity", other, media.float_graph, "checkpoint"))
+    on_text = [] if media else beside_stable
     rungs = [
         Rung(name="transformers", title="transformers in float", status="reference"),
-        _rung(
-            "float",
-            "our float graph",
-            measured.float_graph,
-            [logits_match("float_parity", "transformers", measured.float_graph, "checkpoint")],
-        ),
+        _rung("float", "our float graph", measured.float_graph, parity),
         _rung("simulation", "the quantized simulation", measured.simulation, _quality(measured.simulation, gates)),
-        _rung("host", "the .pte on the host", measured.host, checks + _quality(measured.host, gates) + beside_stable)
+        _rung("host", "the .pte on the host", measured.host, checks + _quality(measured.host, gates) + on_text)
         if measured.host
-        else _rung("host", "the .pte on the emulator", None, checks + beside_stable),
+        else _rung("host", "the .pte on the emulator", None, checks + on_text),
+        *(_media_rungs(media, gates, encoder_max_kl, bool(measured.host), beside_stable) if media else []),
         device_rung(device, device_gates),
     ]
     failures = ((rung, check) for rung in rungs for check in rung.checks if not check.passed)
@@ -86,6 +91,11 @@ def judge(
         "text would give. Validate on text that calibration never saw."
     )
     warnings = [flattered] if overlap > _HARMLESS_OVERLAP else []
+    if media and shared_media:
+        warnings.append(
+            f"{shared_media} of the validation {NOUNS[media.medium]}s are in the calibration data too, so the scores "
+            "are better than others would give. Validate on ones that calibration never saw."
+        )
     if stable and not stable.is_comparable:
         warnings.append(f"Stable, version {stable.version}, was validated on other text, so no margin was applied.")
     warnings += [] if cause else device_warnings(device, device_gates, tuning)
@@ -105,6 +115,36 @@ def judge(
 def _rung(name: str, title: str, score: Score | None, checks: list[Check]) -> Rung:
     passed = all(check.passed for check in checks)
     return Rung(name=name, title=title, status="passed" if passed else "failed", score=score, checks=checks)
+
+
+def _media_rungs(
+    media: MediaMeasurements, gates: Gates, encoder_max_kl: float | None, on_host: bool, beside_stable: list[Check]
+) -> list[Rung]:
+    """An answer is often the float model's own, whose perplexity any change raises. So only KL is gated."""
+
+    def within(score: Score, limit: float, cause: str) -> list[Check]:
+        return [at_most("max_kl", "KL to the float model (max_kl)", score.kl, limit, cause)]
+
+    on, limit = f"on {NOUNS[media.medium]}s", gates.max_kl
+    faults = [check for check in media.build_checks if not check.passed]  # a wrong file explains a poor encoder
+    culprit = "encoder" if media.encoder.kl > media.decoder.kl else "quantize"
+    return [
+        _rung(
+            "encoder",
+            f"the quantized encoder alone, {on}",
+            media.encoder,
+            faults + within(media.encoder, encoder_max_kl or limit, "encoder"),
+        ),
+        _rung("decoder", f"the quantized decoder alone, {on}", media.decoder, within(media.decoder, limit, "quantize")),
+        _rung(
+            "media",
+            f"the .pte on the host, {on}" if on_host else f"both in simulation, {on}",
+            media.whole,
+            [check for check in media.build_checks if check.passed]
+            + within(media.whole, limit, culprit)
+            + beside_stable,
+        ),
+    ]
 
 
 def _quality(score: Score, gates: Gates) -> list[Check]:

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Literal
 
+from pteline.model.encoder_spec import Medium
 from pteline.records import Record, Stored
 from pteline.runtime.program import ProgramSummary
 
 MEASUREMENTS_FILE = "measurements.json"
+MEDIA_MEASUREMENTS_FILE = "media_measurements.json"
 
 
 class Score(Record):
@@ -84,6 +86,21 @@ class Answer(Record):
     float_text: str = ""
 
 
+class MediaMeasurements(Stored):
+    """Scores on the answers to questions about media."""
+
+    medium: Medium
+    samples: int
+    is_built_in: bool
+    float_graph: Score
+    encoder: Score  # quantized, before the float decoder
+    encoder_snr_db: float  # of its embeddings
+    decoder: Score  # quantized, after the float encoder
+    whole: Score
+    build_checks: list[Check]
+    answers: list[Answer]
+
+
 class Measurements(Stored):
     float_graph: Score
     simulation: Score
@@ -92,7 +109,12 @@ class Measurements(Stored):
     program: ProgramSummary
     answers: list[Answer]
     notes: list[str] = []
+    media: MediaMeasurements | None = None
 
     @property
     def quality(self) -> Score:
+        return self.media.whole if self.media else self.on_text
+
+    @property
+    def on_text(self) -> Score:
         return self.host or self.simulation

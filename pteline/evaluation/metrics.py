@@ -70,6 +70,16 @@ class Scorer:
         )
 
 
+def difference(expected: Tensor, actual: Tensor) -> Score:
+    scorer = Scorer()
+    scorer.add(expected, actual, expected.argmax(-1).tolist())
+    return scorer.score()
+
+
+def snr_db(expected: Tensor, actual: Tensor) -> float:
+    return float(10 * (expected.square().sum() / (expected - actual).square().sum()).log10())
+
+
 def _standard_error(values: Tensor) -> float:
     return float(values.std() / len(values) ** 0.5)
 

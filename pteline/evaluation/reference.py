@@ -1,7 +1,5 @@
 """The first rung: the checkpoint in transformers' own code, in float32, with one layer in memory at a time."""
 
-import copy
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +8,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from pteline.checkpoint.encoder_config import transformers_config
 from pteline.checkpoint.names import THEIR_HEAD
 from pteline.checkpoint.reader import Checkpoint
-from pteline.model.decoder import Linear, SoftCap
+from pteline.model.decoder import Linear, SoftCap, Weights, with_media
 from pteline.quant.windows import WINDOWS_FILE, Windows
 
 REFERENCE_FILE = "reference.safetensors"
@@ -20,20 +19,27 @@ REFERENCE_FILE = "reference.safetensors"
 
 @torch.no_grad()
 def reference_states(
-    checkpoint: Checkpoint, windows: list[list[int]], on_layer: Callable[[int, int], None] = lambda done, total: None
+    checkpoint: Checkpoint,
+    windows: list[list[int]],
+    on_layer: Callable[[int, int], None] = lambda done, total: None,
+    rows: Tensor | None = None,
 ) -> list[Tensor]:
     """For each window, the head's input [tokens, hidden]: far smaller than the logits that follow from it."""
     model = _streamed_model(checkpoint, on_layer)
     # Padding at the end cannot reach earlier positions.
     longest = max(map(len, windows))
     batch = torch.tensor([window + [0] * (longest - len(window)) for window in windows])
-    states = model(input_ids=batch, use_cache=False).last_hidden_state
+    states = model(inputs_embeds=with_media(model.embed_tokens, batch, rows), use_cache=False).last_hidden_state
     return [state[: len(window)].clone() for state, window in zip(states, windows, strict=True)]
 
 
 @torch.no_grad()
 def greedy_answers(
-    checkpoint: Checkpoint, prompts: list[list[int]], count: int, stop_texts: Sequence[str] = ()
+    checkpoint: Checkpoint,
+    prompts: list[list[int]],
+    count: int,
+    stop_texts: Sequence[str] = (),
+    rows: Tensor | None = None,
 ) -> list[list[int]]:
     """Up to `count` tokens for each prompt, without the stop token. They go together, since each step reads it all."""
     model, head, tokenizer = _streamed_model(checkpoint), reference_head(checkpoint), checkpoint.tokenizer()
@@ -43,7 +49,10 @@ def greedy_answers(
     answers, unfinished = [list[int]() for _ in prompts], set(range(len(prompts)))
     for _ in range(count):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        step = model(tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True)
+        x = with_media(model.embed_tokens, tokens, rows)
+        step = model(
+            inputs_embeds=x, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+        )
         tokens = head(step.last_hidden_state[:, -1:])[..., : tokenizer.size].argmax(-1)
         mask, cache = torch.cat([mask, torch.ones_like(tokens)], 1), step.past_key_values
         for row in sorted(unfinished):
@@ -57,11 +66,11 @@ def greedy_answers(
 
 
 def _streamed_model(checkpoint: Checkpoint, on_layer: Callable[[int, int], None] = lambda done, total: None) -> Any:
-    from transformers import AutoConfig, AutoModel
+    from transformers import AutoModel
 
-    # These can name code to fetch and run.
-    given = {key: value for key, value in checkpoint.config.items() if not re.search("^_|auto_map|implementation", key)}
-    config = AutoConfig.for_model(**copy.deepcopy(given) | {"pad_token_id": None})
+    config = transformers_config(checkpoint.config | {"pad_token_id": None})
+    config = config.text_config if checkpoint.spec.encoder else config
+    config.pad_token_id = None
     attention = "eager" if checkpoint.spec.attn_logit_softcapping else "sdpa"  # the second drops the cap
     with torch.device("meta"):
         model = AutoModel.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
@@ -70,25 +79,26 @@ def _streamed_model(checkpoint: Checkpoint, on_layer: Callable[[int, int], None]
     if hasattr(model.embed_tokens, "embed_scale"):
         model.embed_tokens.embed_scale = torch.tensor(model.embed_tokens.scalar_embed_scale)
     weights = checkpoint.their_weights()
-
-    def stream(prefix: str, module: nn.Module) -> None:
-        empty = module.state_dict()
-
-        def load(*_: Any) -> None:
-            module.load_state_dict({name: weights[f"model.{prefix}.{name}"].float() for name in empty}, assign=True)
-
-        def unload(*_: Any) -> None:
-            module.load_state_dict(empty, assign=True)
-
-        module.register_forward_pre_hook(load)
-        module.register_forward_hook(unload)
-
-    stream("embed_tokens", model.embed_tokens)
-    stream("norm", model.norm)
+    stream(model.embed_tokens, weights, "model.embed_tokens.")
+    stream(model.norm, weights, "model.norm.")
     for index, layer in enumerate(model.layers):
-        stream(f"layers.{index}", layer)
+        stream(layer, weights, f"model.layers.{index}.")
         layer.register_forward_hook(lambda *_, done=index + 1: on_layer(done, len(model.layers)))
     return model
+
+
+def stream(module: nn.Module, weights: Weights, prefix: str) -> None:
+    """From now on the module has its weights only while it runs."""
+    empty = module.state_dict()
+
+    def load(*_: Any) -> None:
+        module.load_state_dict({name: weights[prefix + name].float() for name in empty}, assign=True)
+
+    def unload(*_: Any) -> None:
+        module.load_state_dict(empty, assign=True)
+
+    module.register_forward_pre_hook(load)
+    module.register_forward_hook(unload)
 
 
 def read_reference(folder: Path) -> tuple[list[list[int]], list[Tensor]]:

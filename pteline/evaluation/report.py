@@ -14,6 +14,7 @@ from pteline.device.tuning import TUNING_REPORT_FILES, Tuning
 from pteline.evaluation.figures import Figures
 from pteline.evaluation.gates import Verdict
 from pteline.evaluation.plots import draw_plots, draw_tuning
+from pteline.model.encoder_spec import NOUNS
 from pteline.runtime.program import grouped
 from pteline.store.bundle import MARKDOWN_REPORT_FILE, REPORT_FILE
 
@@ -60,7 +61,7 @@ def _render(out: Path, names: tuple[str, str], template: str, content: dict[str,
             "some": _some,
             "fenced": _fenced,
         }
-        environment.globals |= {"speed_table": speed_table, "tuning_table": tuning_table}
+        environment.globals |= {"speed_table": speed_table, "tuning_table": tuning_table, "nouns": NOUNS}
         page = environment.get_template(f"{template}{Path(name).suffix}.jinja")
         (out / name).write_text(page.render(content), encoding="utf-8")
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pteline.model.encoder_spec import Activation
 from pteline.model.rope import QuarterTurn, cos_sin, frequencies
 from pteline.model.spec import (
     EMBEDDING,
@@ -19,6 +20,7 @@ from pteline.model.spec import (
     HEAD_COMMON,
     HEAD_MEAN,
     HEAD_MIX,
+    MEDIA,
     ModelSpec,
     layer_name,
 )
@@ -30,6 +32,19 @@ class Weights(Protocol):
     def __getitem__(self, name: str, /) -> Tensor: ...
 
     def __contains__(self, name: object, /) -> bool: ...
+
+
+class WithMedia:
+    """Weights, and the rows that negative tokens stand for."""
+
+    def __init__(self, weights: Weights, rows: Tensor) -> None:
+        self._weights, self._rows = weights, rows
+
+    def __contains__(self, name: object) -> bool:
+        return name == f"{MEDIA}.weight" or name in self._weights
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._rows if name == f"{MEDIA}.weight" else self._weights[name]
 
 
 class Linear(nn.Module):
@@ -59,6 +74,15 @@ class SoftCap(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.tanh(x * self.inverse) * self.cap
+
+
+class QuickGelu(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.slope = nn.Buffer(torch.tensor([1.702]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(x * self.slope)
 
 
 class Parts:
@@ -92,8 +116,13 @@ class Parts:
     def quarter_turn(self) -> nn.Module:
         return QuarterTurn()
 
-    def activation(self) -> nn.Module:
-        return nn.SiLU() if self.spec.activation == "silu" else nn.GELU(approximate="tanh")
+    def activation(self, kind: Activation) -> nn.Module:
+        if kind in ("gelu", "gelu_tanh"):
+            return nn.GELU(approximate="none" if kind == "gelu" else "tanh")
+        return nn.SiLU() if kind == "silu" else QuickGelu()
+
+    def media(self) -> Tensor | None:
+        return self.weight(MEDIA) if self.has(MEDIA) else None
 
     def norm_if_any(self, name: str) -> nn.Module:
         return self.norm(name) if self.has(name) else nn.Identity()
@@ -133,7 +162,7 @@ class AfterAttention(nn.Module):
         self.gate_proj = parts.linear(f"{layer}.mlp.gate_proj")
         self.up_proj = parts.linear(f"{layer}.mlp.up_proj")
         self.down_proj = parts.linear(f"{layer}.mlp.down_proj")
-        self.activation = parts.activation()
+        self.activation = parts.activation(parts.spec.activation)
         self.attn_post_norm = parts.norm_if_any(f"{layer}.attn.post_norm")
         self.mlp_post_norm = parts.norm_if_any(f"{layer}.mlp.post_norm")
 
@@ -204,13 +233,23 @@ class Layer(nn.Module):
         return self.after(x, self.attend(x))
 
 
+def with_media(lookup: Callable[[Tensor], Tensor], tokens: Tensor, rows: Tensor | None) -> Tensor:
+    """The embeddings of tokens, of which the negative ones stand for `rows`."""
+    x, is_medium = lookup(tokens.clamp(min=0)), tokens < 0
+    if not is_medium.any():
+        return x
+    assert rows is not None
+    return torch.where(is_medium[..., None], rows[(~tokens).clamp(min=0)].to(x.dtype), x)
+
+
 @torch.no_grad()
 def embedded(parts: Parts, windows: list[list[int]]) -> list[Tensor]:
     table, mix = parts.weight(EMBEDDING), parts.mix(EMBEDDING_MIX)
     if parts.has(EMBEDDING_MIX) and parts.has(HEAD_COMMON):
         common = parts.weight(HEAD_COMMON)
         table[: len(common)] += common
-    return [mix(table[torch.tensor([window]).to(table.device)]) for window in windows]
+    batches, rows = (torch.tensor([window]).to(table.device) for window in windows), parts.media()
+    return [with_media(lambda tokens: mix(table[tokens]), batch, rows) for batch in batches]
 
 
 @torch.no_grad()

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Literal
+from typing import Annotated, Literal
 
-from pteline.records import Record
+from pteline.model.encoder_spec import EncoderSpec
+from pteline.records import Record, UnlessNone
 
 EMBEDDING = "embedding"
 FINAL_NORM = "norm"
@@ -15,6 +16,8 @@ HEAD_MIX = "head.mix"
 HEAD_MEAN = "head.mean"
 # What rounding lost of the head's first rows, which a tokenizer gives to its commonest tokens. Its last row is zero.
 HEAD_COMMON = "head.common"
+# Rows that an encoder gave. Among tokens, a negative number n stands for row ~n of them.
+MEDIA = "media"
 
 
 class Rope(Record):
@@ -74,6 +77,7 @@ class ModelSpec(Record):
     residual_multiplier: float = 1.0
     attention_multiplier: float | None = None
     logits_scaling: float = 1.0
+    encoder: Annotated[EncoderSpec | None, UnlessNone] = None
 
     @property
     def longest_context(self) -> int:
@@ -90,7 +94,7 @@ class Part:
     """One thing with a weight. Its tensors are `<name>.weight` and, if it has one, `<name>.bias`."""
 
     name: str
-    kind: Literal["embedding", "linear", "norm"]
+    kind: Literal["embedding", "linear", "norm", "constant"]
     shape: tuple[int, ...]
     has_bias: bool = False
 

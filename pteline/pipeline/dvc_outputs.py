@@ -75,7 +75,7 @@ def _source(execution: Execution, summary: Summary, step: Step) -> Path:
 
 def _place(step: Step) -> Path:
     """A target's folder holds its results directly, unless the stage has several pieces to show."""
-    return Path(step.target or "", step.piece if step.stage in ("calibrate", "shard") else "")
+    return Path(step.target or "", step.piece if step.stage in ("calibrate", "quantize", "shard") else "")
 
 
 def _copy(source: Path, destination: Path) -> None:

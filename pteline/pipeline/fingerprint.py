@@ -12,16 +12,20 @@ _PACKAGE = Path(pteline.__file__).parent
 _SOURCES = (".py", ".jinja", ".yaml")
 # The libraries that can change a result, by import name. Prefect, pydantic and the like cannot.
 _LIBRARIES = (
+    "PIL",
     "executorch",
     "jinja2",
     "matplotlib",
     "pytorch_tokenizers",
     "safetensors",
+    "soundfile",
+    "soxr",
     "tokenizers",
     "torch",
     "torchao",
     "transformers",
 )
+_DISTRIBUTIONS = {"PIL": "pillow"}
 
 
 def code_digest(module: str) -> str:
@@ -40,7 +44,7 @@ def package_digest() -> str:
 def library_versions(module: str | None = None) -> dict[str, str]:
     """Versions of the libraries that `module` reaches, or of all that matter."""
     reached = {name.partition(".")[0] for name in _reached(module)} if module else set(_LIBRARIES)
-    return {name: _version(name) for name in _LIBRARIES if name in reached}
+    return {name: _version(name) for name in (_DISTRIBUTIONS.get(name, name) for name in _LIBRARIES if name in reached)}
 
 
 @cache

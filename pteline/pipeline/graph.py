@@ -10,6 +10,7 @@ from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.pipeline.device_steps import device_steps, is_chosen, tuning_steps
 from pteline.pipeline.jobs.publish import RECEIPT_FILE
 from pteline.pipeline.lowering_steps import lowering_steps, twin_steps
+from pteline.pipeline.media_steps import encoder_steps, media_gates, media_ladder_step, sample_steps
 from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import JOBS, Step
 from pteline.quant.methods import SENSITIVITY_TOKENS, TOKENS
@@ -21,23 +22,26 @@ from pteline.store.publishing import Receipt, still_stands
 
 def steps_of(request: Request) -> list[Step]:
     """Every step, each after those that it needs."""
-    statistics, reference = _shared_steps(request)
+    samples = sample_steps(request)
+    statistics, reference = _shared_steps(request, samples)
     buildable = [target for target in request.targets if not target.unavailable]
-    per_target = [step for target in buildable for step in _target_steps(request, target, statistics, reference)]
+    per_target = [
+        step for target in buildable for step in _target_steps(request, target, statistics, reference, samples)
+    ]
     building = [step for step in per_target if step.stage != "publish"]
     verdicts = tuple(step for step in building if step.piece == "gates" and request.config.publish.all_or_nothing)
     publishing = [replace(step, after=verdicts) for step in per_target if step.stage == "publish"]
-    return [statistics, reference, *building, *publishing] if buildable else []
+    return [*samples.values(), statistics, reference, *building, *publishing] if buildable else []
 
 
 def steps_of_tuning(request: Request, target: Target) -> list[Step]:
     """The last one chooses."""
-    statistics, reference = _shared_steps(request)
+    statistics, reference = _shared_steps(request, {})
     quantized = _quantize_step(request, target, statistics)
     return [statistics, reference, quantized, *tuning_steps(request, target, quantized, reference)]
 
 
-def _shared_steps(request: Request) -> tuple[Step, Step]:
+def _shared_steps(request: Request, samples: dict[str, Step]) -> tuple[Step, Step]:
     checkpoint, calibration = request.checkpoint, request.config.calibration
     tokens = calibration.tokens or TOKENS["best"]
     statistics = Step(
@@ -51,6 +55,7 @@ def _shared_steps(request: Request) -> tuple[Step, Step]:
             "tokens": tokens,
             "seed": calibration.seed,
         },
+        needs={"media": samples["calibration"]} if samples else {},
         uses_all_cores=True,
         # The backward pass keeps each layer's input on disk.
         disk_bytes=4
@@ -88,24 +93,28 @@ def _quantize_step(request: Request, target: Target, statistics: Step) -> Step:
     )
 
 
-def _target_steps(request: Request, target: Target, statistics: Step, reference: Step) -> Iterator[Step]:
+def _target_steps(
+    request: Request, target: Target, statistics: Step, reference: Step, samples: dict[str, Step]
+) -> Iterator[Step]:
     yield (quantized := _quantize_step(request, target, statistics))
     earlier = {"quantized": quantized, "statistics": statistics, "reference": reference}
     if not target.candidates:
-        yield from _release_steps(request, target, earlier, Step)
+        yield from _release_steps(request, target, earlier, Step, samples)
         return
     yield from (tuning := tuning_steps(request, target, quantized, reference))
     for candidate in target.candidates:
         new = partial(Step, only_if=(tuning[-1], partial(is_chosen, target, candidate)))
-        yield from _release_steps(request, candidate, earlier | {"tuned": tuning[-1]}, new)
+        yield from _release_steps(request, candidate, earlier | {"tuned": tuning[-1]}, new, samples)
 
 
 def _release_steps(
-    request: Request, target: Target, earlier: dict[str, Step], new: Callable[..., Step]
+    request: Request, target: Target, earlier: dict[str, Step], new: Callable[..., Step], samples: dict[str, Step]
 ) -> Iterator[Step]:
     quantized, reference = earlier["quantized"], earlier["reference"]
-    yield from (lowering := lowering_steps(request, target, quantized, new))
-    yield from (twin := twin_steps(request, target, quantized, lowering, new))
+    yield from (encoder := encoder_steps(request, target, samples))
+    lowered_encoder = encoder[-1] if encoder else None
+    yield from (lowering := lowering_steps(request, target, quantized, new, encoder=lowered_encoder))
+    yield from (twin := twin_steps(request, target, quantized, lowering, new, lowered_encoder))
     models = {"model": lowering[-1]} | ({"twin": twin[-1]} if twin else {})
     measure = target.backend.measure_job(target.options)
     measured = new(
@@ -121,6 +130,10 @@ def _release_steps(
     yield measured
     yield from (on_device := device_steps(request, target, quantized, reference, models, measured, new))
     needs = earlier | {"measured": measured} | ({"on_device": on_device[-1]} if on_device else {})
+    if encoder:
+        reads = {"reference": reference, "media": samples["validation"], "quantized": quantized, "encoder": encoder[0]}
+        needs["media_measured"] = media_ladder_step(request, target, reads | models)
+        yield needs["media_measured"]
     yield (judged := _gates_step(request, target, needs, new))
     stand_ins = {"quantized": quantized} if target.backend.simulate_function else {}
     yield _publish_step(request, target, {**models, **stand_ins, "judged": judged, "reference": reference}, new)
@@ -149,11 +162,12 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step], new: C
         settings={
             "gates": target.gates,
             "device_gates": target.device_gates,
-            "stable": target.stable and baseline_of(target.stable, margins, request.validation.digest),
+            "stable": target.stable and baseline_of(target.stable, margins, request.validation_digest),
             "title": f"{request.config.name}: {target.name}",
             "budget": target.budget,
             "spec": request.checkpoint.spec,
             "facts": facts,
+            **media_gates(request, target),
         },
         needs=needs,
         # For the comparison with the latest release. In the key, publishing would outdate its own report.
@@ -207,6 +221,6 @@ def _inputs(request: Request) -> Inputs:
         revision=request.commit,
         checkpoint=checkpoint.digest,
         checkpoint_files=checkpoint.files,
-        calibration_text=request.calibration.digest,
-        validation_text=request.validation.digest,
+        calibration_text=request.calibration_digest,
+        validation_text=request.validation_digest,
     )

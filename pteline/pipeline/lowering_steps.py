@@ -9,7 +9,12 @@ from pteline.pipeline.step import JOBS, Step
 
 
 def lowering_steps(
-    request: Request, target: Target, quantized: Step, new: Callable[..., Step] = Step, prefix: str = ""
+    request: Request,
+    target: Target,
+    quantized: Step,
+    new: Callable[..., Step] = Step,
+    prefix: str = "",
+    encoder: Step | None = None,
 ) -> list[Step]:
     """Cutting and lowering each shard, and last their assembly. A prefix marks a file that is only timed."""
     cuts = [
@@ -29,17 +34,24 @@ def lowering_steps(
     ]
     return [
         *cuts,
-        *_compiling_steps(request, target, target.options, quantized, cuts, partial(new, stage="lower"), prefix),
+        *_compiling_steps(
+            request, target, target.options, quantized, cuts, partial(new, stage="lower"), prefix, encoder
+        ),
     ]
 
 
 def twin_steps(
-    request: Request, target: Target, quantized: Step, lowering: list[Step], new: Callable[..., Step]
+    request: Request,
+    target: Target,
+    quantized: Step,
+    lowering: list[Step],
+    new: Callable[..., Step],
+    encoder: Step | None = None,
 ) -> list[Step]:
     """Of the file that is validated in place of one which the host cannot run."""
     options, cuts = target.backend.host_twin(target.options), lowering[: len(target.shards)]
     return (
-        _compiling_steps(request, target, options, quantized, cuts, partial(new, stage="validate"), "twin-")
+        _compiling_steps(request, target, options, quantized, cuts, partial(new, stage="validate"), "twin-", encoder)
         if options
         else []
     )
@@ -53,6 +65,7 @@ def _compiling_steps(
     cuts: list[Step],
     new: Callable[..., Step],
     prefix: str,
+    encoder: Step | None,
 ) -> list[Step]:
     spec, backend = request.checkpoint.spec, target.backend
     lower, assemble = backend.lower_job(options), backend.assemble_job(options)
@@ -69,12 +82,13 @@ def _compiling_steps(
         )
         for number, (cut, shard) in enumerate(zip(cuts, target.shards, strict=True), start=1)
     ]
+    media = backend.encoder_jobs(options, request.checkpoint.preprocessing).for_assembly if encoder else {}
     assembly = new(
         piece=f"{prefix}assembly",
         target=target.name,
         function=assemble.function,
-        settings={"spec": spec, "tokens": request.checkpoint.tokens, **assemble.settings},
-        needs={"quantized": quantized, "lowered": lowered},
+        settings={"spec": spec, "tokens": request.checkpoint.tokens, **assemble.settings, **media},
+        needs={"quantized": quantized, "lowered": lowered} | ({"encoder": encoder} if encoder else {}),
         is_output=not prefix,
         disk_bytes=growth * target.file_bytes,
     )

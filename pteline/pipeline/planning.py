@@ -151,7 +151,9 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
         gates=target.gates,
         effort=options.effort,
         quantize_seconds={effort: _quantize_seconds(request, target, effort) for effort in EFFORTS},
-        precision=[] if target.budget.max_bytes else precision_table(spec, target.encodings),
+        precision=[]
+        if target.budget.max_bytes
+        else precision_table(spec, target.encodings, target.encoder.encodings if target.encoder else None),
         shards=[
             ShardPlan(first_layer=s.start, last_layer=s.stop - 1, weight_bytes=s.weight_bytes) for s in target.shards
         ],

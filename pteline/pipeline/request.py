@@ -11,14 +11,16 @@ from pteline.backends.protocol import Backend, TargetOptions
 from pteline.backends.sharding import Shard, plan_shards
 from pteline.checkpoint.reader import Checkpoint
 from pteline.config import Config
-from pteline.data.samples import TextSource, text_source
+from pteline.data.samples import TextSource, read_data
 from pteline.device.options import DeviceGates
 from pteline.device.tuning import Setting
 from pteline.documents import refuse
 from pteline.errors import InputError, UnavailableError, UnreachableError, suggestion
+from pteline.files import value_digest
 from pteline.model.spec import ModelSpec
 from pteline.pipeline.device_plans import fit_to_device, swept_options
 from pteline.pipeline.dvc_project import check_recordable
+from pteline.pipeline.media_plans import EncoderPlan, MediaData, check_room_for, media_data, plan_encoder
 from pteline.quant.allocation import Budget, Choices
 from pteline.quant.encodings import Encodings
 from pteline.quant.methods import Effort, Methods, methods_for
@@ -48,6 +50,7 @@ class Target:
     unavailable: UnavailableError | None  # why this machine cannot build it
     runner: Runner
     device_gates: DeviceGates
+    encoder: EncoderPlan | None
     candidates: list["Target"] = field(default_factory=list)  # under `prefill_ar_len: auto`
 
     @property
@@ -65,6 +68,23 @@ class Request:
     validation: TextSource
     targets: list[Target]
     has_server: bool  # a Prefect server that labs can share, unlike the one that a run starts for itself
+    media: MediaData | None = None
+
+    @property
+    def calibration_digest(self) -> str:
+        return (
+            value_digest([self.calibration.digest, self.media.calibration.digest])
+            if self.media
+            else self.calibration.digest
+        )
+
+    @property
+    def validation_digest(self) -> str:
+        return (
+            value_digest([self.validation.digest, self.media.validation.digest])
+            if self.media
+            else self.validation.digest
+        )
 
     def methods(self, target: Target, effort: Effort | None = None) -> Methods:
         calibration = self.config.calibration
@@ -78,16 +98,23 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
         if name not in config.targets:
             raise InputError(f"--target {name}: the config has no such target. {suggestion(name, config.targets)}")
     stores = open_stores(config, workspace, names)
-    calibration = text_source(config.calibration.data, "calibration")
-    validation = text_source(config.validation.data, "validation")
+    # Once before the download, since a mistake in the data should not wait for it.
+    calibration, _ = read_data(config.calibration.data, "calibration", None)
+    validation, _ = read_data(config.validation.data, "validation", None)
     checkpoint, commit = read_source(config.model, workspace)
-    tokenizer = checkpoint.tokenizer()
+    tokenizer, media = checkpoint.tokenizer(), None
+    if encoder := checkpoint.spec.encoder:
+        calibration, to_calibrate = read_data(config.calibration.data, "calibration", encoder.medium)
+        validation, to_validate = read_data(config.validation.data, "validation", encoder.medium)
+        media = media_data(checkpoint, tokenizer, to_calibrate, to_validate)
     for text in (calibration, validation):
         check_enough(text, tokenizer)
     targets, problems = [], []
     for name in names:
         try:
             targets.append(_resolve_target(name, config, checkpoint, *stores[name]))
+            if media:
+                check_room_for(media, checkpoint, tokenizer, targets[-1].options.context)
         except InputError as error:
             problems.append(f"targets.{name}.{error}")
     if problems:
@@ -96,9 +123,8 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
         raise UnavailableError(
             f"{stuck.name}: {stuck.unavailable} With publish.all_or_nothing that holds back the rest."
         )
-    return Request(
-        config, workspace, checkpoint, commit, calibration, validation, targets, bool(os.environ.get("PREFECT_API_URL"))
-    )
+    has_server = bool(os.environ.get("PREFECT_API_URL"))
+    return Request(config, workspace, checkpoint, commit, calibration, validation, targets, has_server, media)
 
 
 def open_stores(
@@ -123,9 +149,12 @@ def _resolve_target(
     name: str, config: Config, checkpoint: Checkpoint, releases: ReleaseStore, stable: Entry | None
 ) -> Target:
     spec, is_tuned = checkpoint.spec, config.targets[name].prefill_ar_len == "auto"
-    options = _fit_to_model(config.targets[name], spec)
+    options = _fit_to_model(config.targets[name], spec).for_model(spec)
     backend = BACKENDS[options.backend]
     runner, device_gates = backend.runner(options, checkpoint), options.over(config.validation)
+    if spec.encoder and (options.device or is_tuned):
+        key = "prefill_ar_len" if is_tuned else "device"
+        raise InputError(f"{key}: labs and tuning run only the stock runners for text. Remove the key.")
     options = fit_to_device(options, runner, device_gates, is_tuned)
     backend.check_options(spec, options)
     recipe = read_recipe(recipe_path(options.quantization))
@@ -134,7 +163,8 @@ def _resolve_target(
     except InputError as error:
         raise InputError(f"quantization: in the recipe {options.quantization}, {error}") from None
     choices = choices_of(backend, recipe, spec, encodings)
-    budget = budget_of(backend, recipe, spec, choices, options)
+    encoder = plan_encoder(backend, options, spec, options.max_kl or config.validation.max_kl)
+    budget = budget_of(backend, recipe, spec, choices, options, encoder.stored_bytes if encoder else 0)
     if budget.max_bytes:
         encodings = fitted(spec, encodings, budget)
     gates = Gates(
@@ -161,6 +191,7 @@ def _resolve_target(
         unavailable=unavailable,
         runner=runner,
         device_gates=device_gates,
+        encoder=encoder,
     )
     sweep = swept_options(backend, options, spec) if is_tuned else []
     candidates = [replace(target, options=o, shards=plan_shards(spec, encodings, backend, o)) for o in sweep]

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
+from pteline.model.encoder_parts import encoder_parts
 from pteline.model.spec import (
     EMBEDDING,
     EMBEDDING_MIX,
@@ -164,16 +165,23 @@ class Precision(Record):
     stored_bytes: int
 
 
-def precision_table(spec: ModelSpec, encodings: Encodings) -> list[Precision]:
+def precision_table(spec: ModelSpec, encodings: Encodings, encoder: Encodings | None = None) -> list[Precision]:
+    rows = _precisions(encodings.parts(spec), encodings, spec.num_hidden_layers, "")
+    if spec.encoder and encoder:
+        rows += _precisions(encoder_parts(spec.encoder), encoder, spec.encoder.num_hidden_layers, "encoder.")
+    return rows
+
+
+def _precisions(every: list[Part], encodings: Encodings, layer_count: int, prefix: str) -> list[Precision]:
     groups: dict[tuple[str, str], list[Part]] = defaultdict(list)
-    for part in encodings.parts(spec):
+    for part in every:
         if encodings.rotated and feeds_linears(part.name):
             continue  # folded into the linears
         inputs = "dynamic int8" if input_name(part.name) in encodings.activations else encodings.arithmetic
         groups[encodings.describe(part), "tokens" if part.kind == "embedding" else inputs].append(part)
     return [
         Precision(
-            layers=abbreviated([part.name for part in parts], spec.num_hidden_layers),
+            layers=[prefix + name for name in abbreviated([part.name for part in parts], layer_count)],
             weights=weights,
             inputs=inputs,
             stored_bytes=sum(map(encodings.stored_bytes, parts)),

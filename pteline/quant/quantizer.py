@@ -15,6 +15,7 @@ from pteline.quant.allocation import LOSSES_FILE, Budget, Choices, StoredLosses,
 from pteline.quant.devices import WeightsOn, best_device
 from pteline.quant.encodings import ENCODINGS_FILE, LAYER_ERRORS_FILE, Encodings, LayerErrors
 from pteline.quant.losses import estimate_losses
+from pteline.quant.media_tensors import with_stored_media
 from pteline.quant.methods import Methods
 from pteline.quant.recipe import recipe_text
 from pteline.quant.rotation import RotatedWeights
@@ -51,7 +52,7 @@ def quantize(
             windows = Windows.read(statistics / WINDOWS_FILE).spread(methods.tokens)
             results = round_blocks(parts, encodings, methods, windows, sensitivity)
         for block in results:
-            _save(out, block, blocks[block.name], weights, encodings)
+            save_block(out, block, blocks[block.name], weights, encodings)
             if block.name != HEAD:
                 errors[block.name] = block.error
             report_progress(len(errors), len(blocks))
@@ -77,7 +78,7 @@ def _transformed(
     device: torch.device,
 ) -> Weights:
     """Other weights for the same function, which round better."""
-    weights: Weights = WeightsOn(device, checkpoint.weights())
+    weights: Weights = WeightsOn(device, with_stored_media(checkpoint.weights(), statistics))
     if factors := smoothing_of(encodings, methods, statistics):
         weights = SmoothedWeights(weights, factors)
     if HEAD_MIX in encodings.weights:
@@ -85,7 +86,7 @@ def _transformed(
     return RotatedWeights(checkpoint.spec, weights, methods.seed) if encodings.rotated else weights
 
 
-def _save(out: Path, block: Block, parts: list[Part], weights: Weights, encodings: Encodings) -> None:
+def save_block(out: Path, block: Block, parts: list[Part], weights: Weights, encodings: Encodings) -> None:
     tensors = {}
     for part in parts:
         if part.name in block.rounded:

@@ -10,7 +10,9 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, Validat
 
 from pteline.documents import describe_problems, read_mapping, refuse
 from pteline.errors import InputError
-from pteline.model.spec import ModelSpec, Part, all_parts
+from pteline.model.encoder_parts import STEM, encoder_parts
+from pteline.model.encoder_spec import EncoderSpec
+from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, all_parts
 from pteline.quant.encodings import Encodings, abbreviated
 from pteline.records import Settings
 
@@ -76,12 +78,22 @@ def recipe_text(recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> str:
 
 def assign_rules(recipe: Recipe, spec: ModelSpec, group_multiple: int = 32) -> dict[Part, Rule]:
     """The last matching rule for the embedding and each linear. Every weight needs a rule, and every rule a weight."""
-    parts = [part for part in all_parts(spec) if part.kind != "norm"]
+    return _assigned(recipe, [part for part in all_parts(spec) if part.kind != "norm"], group_multiple)
+
+
+def assign_encoder_rules(recipe: Recipe, spec: EncoderSpec, group_multiple: int = 32) -> dict[Part, Rule]:
+    """The same for an encoder's linears after its stem. It may share a recipe that has rules for the two tables."""
+    rules = [rule for rule in recipe.weights if rule.match not in (EMBEDDING, HEAD)]
+    parts = [part for part in encoder_parts(spec) if not part.name.startswith(STEM)]
+    return _assigned(recipe.model_copy(update={"weights": rules}), parts, group_multiple)
+
+
+def _assigned(recipe: Recipe, parts: list[Part], group_multiple: int) -> dict[Part, Rule]:
     winners: dict[Part, int] = {}
     for number, rule in enumerate(recipe.weights):
         matched = [part for part in parts if fnmatchcase(part.name, rule.match)]
         if not matched:
-            examples = ", ".join(part.name for part in (parts[0], parts[1], parts[-2], parts[-1]))
+            examples = ", ".join(dict.fromkeys(part.name for part in (*parts[:2], *parts[-2:])))
             raise InputError(f"the rule '{rule.match}' matches no layer. Names look like: {examples}.")
         if rule.bits == "float" and rule.group_size:
             raise InputError(f"the rule '{rule.match}' keeps weights in float, so remove its group_size.")

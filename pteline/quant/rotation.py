@@ -4,23 +4,30 @@ A few channels of the first token's residual are thousands of times larger than 
 all channels, so that one fixed range can serve every token. It evens out the weights as well.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 from pteline.model.decoder import Weights
-from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_MEAN, HEAD_MIX, ModelSpec, feeds_linears
+from pteline.model.mixing import hartley
+from pteline.model.spec import (
+    EMBEDDING,
+    EMBEDDING_MIX,
+    FINAL_NORM,
+    HEAD,
+    HEAD_MEAN,
+    HEAD_MIX,
+    MEDIA,
+    ModelSpec,
+    feeds_linears,
+)
 
 _SLICE_ROWS = 4096
 
 
 def mixing_matrix(size: int, seed: int) -> Tensor:
-    """An orthogonal matrix with no entry above sqrt(2 / size): Hartley's, which any size has, with random signs."""
-    steps = torch.arange(size)
-    angles = (steps.outer(steps) % size).double() * (2 * math.pi / size)
+    """Hartley's, with random signs."""
     signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(seed)) * 2 - 1
-    return (signs * (angles.cos() + angles.sin()) / math.sqrt(size)).float()
+    return (signs * hartley(size)).float()
 
 
 def product_in_slices(weight: Tensor, matrix: Tensor) -> Tensor:
@@ -64,7 +71,7 @@ class RotatedWeights:
             return weight
         if kind == "o_proj":
             return (weight.float().view(len(weight), -1, len(self._head)) @ self._head).view(weight.shape)
-        if kind == EMBEDDING:
+        if kind in (EMBEDDING, MEDIA):
             return product_in_slices(weight, self._stream)
         norm = FINAL_NORM if part in (HEAD, HEAD_MEAN, HEAD_MIX) else f"{part.rpartition('.')[0]}.norm"
         return product_in_slices(weight, self._weights[f"{norm}.weight"].float()[:, None] * self._stream)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pteline.model.decoder import Layer, Parts
+from pteline.model.decoder import Layer, Parts, with_media
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_COMMON, HEAD_MIX, layer_name
 from pteline.quant.encodings import Encodings, WeightEncoding, common_rows
 from pteline.quant.gptq import Moments, corrected, round_heads_with_feedback, round_with_feedback
@@ -67,13 +67,14 @@ class _Rounder:
         self.parts, self.grids, self.methods, self.sensitivity = parts, encodings.weights, methods, sensitivity
         self.exact: list[Tensor] = []  # each window's residual in the float model
         self.actual: list[Tensor] = []  # and in the rounded one
+        self._media = parts.media()
         self.rounded: Rounded = {}
         self.table: Rounded = {}  # the head's, which is rounded first if the embedding shares it
 
     def embed(self, windows: list[list[int]]) -> Block:
         table = self.parts.weight(EMBEDDING)
         batches = [torch.tensor([window]).to(table.device) for window in windows]
-        self.exact = [table[tokens] for tokens in batches]
+        self.exact = [table[tokens[:, tokens[0] >= 0]] for tokens in batches]
         if EMBEDDING_MIX in self.grids:
             self._round_table(table, table_moments(self.parts, self.sensitivity))
         if EMBEDDING in self.grids:
@@ -81,10 +82,16 @@ class _Rounder:
             table = dequantize(*self.rounded[EMBEDDING])
         if HEAD_COMMON in self.table:
             table[: common_rows(self.parts.spec)] += dequantize(*self.table[HEAD_COMMON])
-        self.actual = [table[tokens] for tokens in batches]
+        self.actual = [table[tokens[:, tokens[0] >= 0]] for tokens in batches]
         if EMBEDDING_MIX in self.grids:
             self._pass_through(EMBEDDING_MIX, may_correct=False)  # the text has too few of the table's rows
+        self.exact, self.actual = (list(map(self._among_media, batches, x)) for x in (self.exact, self.actual))
         return self._finish(EMBEDDING)
+
+    def _among_media(self, tokens: Tensor, text: Tensor) -> Tensor:
+        """`text` has the embeddings of the tokens that are not a medium's."""
+        places = ((tokens[0] >= 0).cumsum(0) - 1).clamp(min=0)
+        return with_media(lambda _: text[:, places], tokens, self._media)
 
     def layer(self, index: int) -> Block:
         name, layer = layer_name(index), Layer(self.parts, index)

@@ -5,23 +5,43 @@ from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.data.rows import Sample
 from pteline.data.samples import TextSource, spread
 from pteline.errors import InputError
-from pteline.records import Stored
+from pteline.records import Record, Stored
 
 WINDOWS_FILE = "windows.json"
+MEDIA_WINDOWS_FILE = "media.json"
 SHORTEST_WINDOW = 8
 
 # Of a large corpus, only this many characters for each token wanted are tokenized.
 _CHARACTERS_PER_TOKEN = 64
 _PASSAGE_CHARACTERS = 16_384
 _OVERLAP_RUN = 16
+_MEDIA_SHARE = 0.25  # of the text's tokens, and on top of them
 
 
 class Windows(Stored):
     windows: list[list[int]]
+    with_media: list[list[int]] = []
 
     def spread(self, tokens: int) -> list[list[int]]:
-        """Windows from all over the text that hold about this many tokens, and at least one."""
-        return spread(self.windows, max(1, tokens // len(self.windows[0])))
+        """Windows from all over the text that hold about this many tokens, and at least one. Then some with media."""
+        windows = spread(self.windows, max(1, tokens // len(self.windows[0])))
+        if not self.with_media:
+            return windows
+        count = _MEDIA_SHARE * tokens * len(self.with_media) / sum(map(len, self.with_media))
+        return windows + spread(self.with_media, max(1, round(count)))
+
+
+class MediaWindow(Record):
+    label: str  # the question, and the names of its files
+    prompt: list[int]
+    answer: list[int]  # the sample's own, or else the float model's
+    float_answer: list[int]
+
+
+class MediaWindows(Stored):
+    windows: list[MediaWindow]
+    most_tokens: int  # of a float answer
+    is_built_in: bool
 
 
 def token_windows(samples: list[Sample], tokenizer: Tokenizer, length: int, tokens: int) -> list[list[int]]:

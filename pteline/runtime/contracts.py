@@ -1,13 +1,17 @@
-"""What ExecuTorch's stock runners ask of a .pte."""
+"""What ExecuTorch's stock runners for text ask of a .pte."""
+
+from collections.abc import Sequence
+from typing import Literal
 
 from pteline.errors import InputError
 from pteline.runtime.program import Method, ProgramSummary
-from pteline.store.bundle import STATIC_RUNNER, TEXT_RUNNER
+
+Positions = Literal["cache_position", "start_pos"]
 
 DECODE_METHOD = "kv_forward"
 PREFILL_METHOD = "prefill_forward"
 
-_LOGIT_TYPES = ("float32", "float16", "bfloat16", "uint16")
+LOGIT_TYPES = ("float32", "float16", "bfloat16", "uint16")
 _STATIC_TYPES = ("uint16", "uint8", "float32")
 
 
@@ -19,12 +23,16 @@ def check_room(needed: int, context: int) -> None:
         )
 
 
-def runner_objections(program: ProgramSummary) -> dict[str, list[str]]:
-    """For each stock runner that we know, why it would refuse the file. An empty list means that it fits."""
-    return {TEXT_RUNNER: _text_runner_objections(program), STATIC_RUNNER: static_runner_objections(program)}
+def position_form(declared: Sequence[int]) -> Positions:
+    """From the shape of a decoder's second input: whether it takes every position of a call, or only the first."""
+    return "cache_position" if declared and declared[0] > 1 else "start_pos"
 
 
-def _text_runner_objections(program: ProgramSummary) -> list[str]:
+def positions_for(declared: Sequence[int], start: int, count: int) -> list[int]:
+    return list(range(start, start + count)) if position_form(declared) == "cache_position" else [start]
+
+
+def text_runner_objections(program: ProgramSummary) -> list[str]:
     forward = program.methods.get("forward")
     if forward is None:
         return ["it has no method 'forward'"]
@@ -37,12 +45,12 @@ def _text_runner_objections(program: ProgramSummary) -> list[str]:
         objections.append("forward must take int64 tokens [1, S] and an int64 position")
     elif isinstance(chunk, int) and program.metadata.get("enable_dynamic_shape") and inputs[0].shape[1] < chunk:
         objections.append(f"a full prefill chunk has {chunk} tokens, but forward takes {inputs[0].shape[1]} at most")
-    if len(outputs) != 1 or outputs[0].dtype not in _LOGIT_TYPES or len(outputs[0].shape) not in (2, 3):
+    if len(outputs) != 1 or outputs[0].dtype not in LOGIT_TYPES or len(outputs[0].shape) not in (2, 3):
         objections.append("forward must return logits and nothing else")
     return objections
 
 
-def static_runner_objections(program: ProgramSummary) -> list[str]:
+def static_runner_objections(program: ProgramSummary, takes_embeddings: bool = False) -> list[str]:
     decode, layers = program.methods.get(DECODE_METHOD), program.metadata.get("get_n_layers")
     if decode is None:
         return [f"it has no method '{DECODE_METHOD}'"]
@@ -50,6 +58,8 @@ def static_runner_objections(program: ProgramSummary) -> list[str]:
         return ["it has no get_n_layers"]
     if len(decode.inputs) < 2 or len(decode.outputs) < 2 or [len(t.shape) for t in decode.outputs[:2]] != [3, 4]:
         return [f"{DECODE_METHOD} must take tokens and a mask, and return logits and the new keys and values"]
+    if len(decode.inputs[0].shape) != 2 + takes_embeddings:
+        return [f"{DECODE_METHOD} must take {'embeddings [1, A, E]' if takes_embeddings else 'tokens [1, A]'} first"]
     methods = {name: method for name, method in program.methods.items() if name in (DECODE_METHOD, PREFILL_METHOD)}
     return [
         f"{name} {objection}"
@@ -61,7 +71,7 @@ def static_runner_objections(program: ProgramSummary) -> list[str]:
 def _static_method_objections(method: Method, decode: Method, layers: int) -> list[str]:
     """The runner takes every size and type from the decode method."""
     (tokens, mask, *_), (logits, keys, *_) = decode.inputs, decode.outputs
-    length, context = 1 if method is decode else method.inputs[0].shape[-1], mask.shape[-1]
+    length, context = 1 if method is decode else (*method.inputs[0].shape, 0, 0)[1], mask.shape[-1]
     _, heads, head_dim, _ = keys.shape
 
     def caches(slots: int) -> list[tuple[str, list[int]]]:
@@ -70,7 +80,7 @@ def _static_method_objections(method: Method, decode: Method, layers: int) -> li
         ] * layers
 
     masks = 2 if [tensor.shape for tensor in decode.inputs[2:3]] == [mask.shape] else 1  # Gemma has a window mask
-    inputs = [(tokens.dtype, [1, length]), *[(mask.dtype, [1, 1, length, context])] * masks]
+    inputs = [(tokens.dtype, [1, length, *tokens.shape[2:]]), *[(mask.dtype, [1, 1, length, context])] * masks]
     inputs += [("int32", [1, length]), *caches(context - length)] if length < context else []
     outputs = [(logits.dtype, [1, length, logits.shape[2]]), *caches(length)]
     objections = []
@@ -81,7 +91,8 @@ def _static_method_objections(method: Method, decode: Method, layers: int) -> li
         pairs = enumerate(zip(actual, expected, strict=True))
         wrong = [f"has {t} as {role} {n}, not {e[0]} {e[1]}" for n, (t, e) in pairs if (t.dtype, t.shape) != e]
         objections += wrong[:1]
-    if tokens.dtype not in ("int32", "int64") or any(t.dtype not in _STATIC_TYPES for t in (mask, logits, keys)):
+    first_types = ("float32",) if tokens.shape[2:] else ("int32", "int64")
+    if tokens.dtype not in first_types or any(t.dtype not in _STATIC_TYPES for t in (mask, logits, keys)):
         objections.append("has a type that the runner does not read")
     if any(tensor.planned for tensor in (*method.inputs, *method.outputs)):
         objections.append("plans memory for its inputs or outputs, which the runner must own")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import computed_field
 
 from pteline.checkpoint.tokenizer import Tokenizer
-from pteline.errors import InputError
+from pteline.media.prompts import Prompt, check_fits
 from pteline.records import Record
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ class Output(Record):
     stop_reason: StopReason
     prefill_seconds: float
     decode_seconds: float
+    media_tokens: int = 0  # of the prompt's
+    encode_seconds: float = 0.0
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -43,33 +45,28 @@ class Output(Record):
         return (len(self.tokens) - 1) / self.decode_seconds
 
 
-def check_prompt(prompt: list[int], context: int) -> None:
-    if not prompt:
-        raise InputError("The prompt is empty. Give some text.")
-    if len(prompt) >= context:
-        raise InputError(
-            f"The prompt has {len(prompt)} tokens, and the context of {context} must hold the answer too. "
-            "Shorten the prompt, or export with a larger max_seq_len."
-        )
-
-
 def generate(
     session: "Session",
     tokenizer: Tokenizer,
     prompt: list[int],
     sampling: Sampling,
     on_text: Callable[[str], None] = lambda text: None,
+    continues: bool = False,
 ) -> Output:
-    """Start a new conversation. `on_text` gets the answer in pieces, each made of whole characters."""
+    """Start a conversation, or continue one. `on_text` gets the answer in pieces, each made of whole characters.
+
+    The answer's last token is not fed.
+    """
     import torch
 
-    check_prompt(prompt, session.context)
+    if not continues:
+        session.reset()
+    check_fits([Prompt(prompt)], session.context, None, session.position)
     random = torch.Generator()
     random.manual_seed(random.seed() if sampling.seed is None else sampling.seed)
     started = time.perf_counter()
-    session.reset()
     logits = session.feed(prompt)
-    prefilled = time.perf_counter()
+    prefilled, room = time.perf_counter(), session.context - session.position
     tokens: list[int] = []
     shown = ""
     while True:
@@ -79,7 +76,7 @@ def generate(
             tokens.append(int(torch.multinomial(weights, 1, generator=random)))
         else:
             tokens.append(int(logits.argmax()))
-        reason = _stop_reason(tokens, tokenizer, sampling, session.context - len(prompt))
+        reason = _stop_reason(tokens, tokenizer, sampling, room)
         text = tokenizer.decode(tokens[:-1] if reason == "stop_token" else tokens)
         if not reason and any(stop in text for stop in sampling.stop_texts):
             reason = "stop_text"
@@ -91,6 +88,7 @@ def generate(
                 text=text,
                 tokens=tokens,
                 prompt_tokens=len(prompt),
+                media_tokens=sum(token < 0 for token in prompt),
                 stop_reason=reason,
                 prefill_seconds=prefilled - started,
                 decode_seconds=time.perf_counter() - prefilled,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pteline.errors import InputError
 from pteline.runtime.contracts import check_room
+from pteline.runtime.encoding import Encoder
 from pteline.runtime.kv_updaters import Array, KvUpdater, SmartMask, along
 
 HIDDEN = -65535.0  # in a float mask
@@ -33,6 +34,7 @@ class StaticModel:
     logits_zero_point: int = 0
     takes_window_mask: bool = False
     window: int | None = None
+    encoder: Encoder | None = None
 
 
 def attention_mask(length: int, context: int, past: slice, dtype: str, window: int | None = None) -> Array:
@@ -54,6 +56,7 @@ class HybridSession:
             raise InputError(f"This file's window of {model.window} tokens needs the cache in place. Use smart_mask.")
         self.model = model
         self.context = model.context
+        self.encoder = model.encoder
         self.position = 0
         self._updater = updater
         self._prefill = model.prefill if use_prefill else None

@@ -1,5 +1,6 @@
 """One conversation with a .pte in ExecuTorch's own runtime."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -7,38 +8,52 @@ import torch
 from torch import Tensor
 
 from pteline.errors import InputError
-from pteline.runtime.contracts import DECODE_METHOD, PREFILL_METHOD, check_room
+from pteline.model.decoder import with_media
+from pteline.model.encoder_spec import Medium
+from pteline.runtime.contracts import DECODE_METHOD, PREFILL_METHOD, check_room, positions_for
+from pteline.runtime.encoding import DTYPES, Encoder
 from pteline.runtime.hybrid import HybridSession, Method, StaticModel
 from pteline.runtime.kernels import load_kernels
 from pteline.runtime.kv_updaters import UPDATERS
+from pteline.runtime.media_contracts import (
+    ENCODER_METHODS,
+    STATIC_EMBEDDINGS,
+    STATIC_ENCODER,
+    TEXT_DECODER,
+    TOKEN_EMBEDDING,
+)
 
-_DTYPES = {0: "uint8", 3: "int32", 4: "int64", 6: "float32", 27: "uint16"}  # by ExecuTorch's ScalarType
+Lookup = Callable[[Tensor], Tensor]  # from tokens to embeddings
 
 
 class Session(Protocol):
     context: int
     position: int
+    encoder: Encoder | None
 
     @property
     def longest_stock_prompt(self) -> int: ...
 
     def feed(self, tokens: list[int]) -> Tensor:
-        """Append tokens to the conversation and return the logits [vocab] after the last."""
+        """Append tokens to the conversation and return the logits [vocab] after the last.
+
+        Negative ones stand for the rows that the encoder gave last.
+        """
 
     def reset(self) -> None: ...
 
 
-class ForwardSession:
-    """Drives `forward` as TextLLMRunner does: the cache is inside the file, and a prompt goes in chunks."""
+class CachedSession:
+    """Drives a method that keeps its own cache, as TextLLMRunner and MultimodalRunner do. A prompt goes in chunks."""
 
-    def __init__(self, program: Any) -> None:
+    def __init__(self, program: Any, method: str, lookup: Lookup | None = None, encoder: Encoder | None = None) -> None:
         self._program = program  # the method's memory belongs to it
+        self._method, self._lookup, self.encoder = program.load_method(method), lookup, encoder
         self.chunk: int = _metadata(program, "get_max_seq_len")
         self.context: int = _metadata(program, "get_max_context_len") or self.chunk
         self.position = 0
-        self._forward = program.load_method("forward")
-        widest = self._forward.metadata.input_tensor_meta(0).sizes()[1]
-        self.chunk = min(self.chunk, widest)
+        self._declared = self._method.metadata.input_tensor_meta(1).sizes()
+        self.chunk = min(self.chunk, self._method.metadata.input_tensor_meta(0).sizes()[1])
 
     @property
     def longest_stock_prompt(self) -> int:
@@ -46,24 +61,42 @@ class ForwardSession:
 
     def feed(self, tokens: list[int]) -> Tensor:
         check_room(self.position + len(tokens), self.context)
-        for start in range(0, len(tokens), self.chunk):
-            chunk = tokens[start : start + self.chunk]
-            (logits,) = self._forward.execute([torch.tensor([chunk]), torch.tensor([self.position])])
-            self.position += len(chunk)
+        for chunk in torch.tensor([tokens]).split(self.chunk, 1):
+            positions = torch.tensor(positions_for(self._declared, self.position, chunk.shape[1]))
+            (logits,) = self._method.execute([self._lookup(chunk) if self._lookup else chunk, positions])
+            self.position += chunk.shape[1]
         return logits.flatten(0, -2)[-1]
 
     def reset(self) -> None:
         self.position = 0  # attention reads the cache only up to the position
 
 
-def open_session(path: Path, kv_updater: str | None = None, use_prefill: bool = True) -> Session:
-    """The two options are for files with static graphs."""
+def open_session(
+    path: Path, kv_updater: str | None = None, use_prefill: bool = True, medium: Medium | None = None
+) -> Session:
+    """The first two options are for files with static graphs. `medium` picks among a file's encoders."""
     program = load_program(path)
     if DECODE_METHOD in program.method_names:
         return HybridSession(static_model(program), UPDATERS[kv_updater or "smart_mask"], use_prefill)
+    if {TEXT_DECODER, TOKEN_EMBEDDING, "get_max_seq_len"} <= program.method_names:
+        names = [
+            name for kind, name in ENCODER_METHODS.items() if name in program.method_names and medium in (None, kind)
+        ]
+        # The methods of one program share their memory, so another's file could overwrite its own cache.
+        stateless = load_program(path)
+        encoder = Encoder(stateless, names[0]) if names else None
+        return CachedSession(program, TEXT_DECODER, _lookup(stateless, TOKEN_EMBEDDING, encoder), encoder)
     if not {"forward", "get_max_seq_len"} <= program.method_names:
         raise InputError(f"{path} is not a language model that pteline can run. `pteline inspect` shows what it lacks.")
-    return ForwardSession(program)
+    return CachedSession(program, "forward")
+
+
+def _lookup(program: Any, method: str, encoder: Encoder | None) -> Lookup:
+    def of_text(tokens: Tensor) -> Tensor:
+        return program.load_method(method).execute([tokens])[0]
+
+    program.load_method(method)
+    return lambda tokens: with_media(of_text, tokens, encoder.rows if encoder else None)
 
 
 def has_static_graphs(path: Path) -> bool:
@@ -79,10 +112,13 @@ def load_program(path: Path) -> Any:
 
 def static_model(program: Any) -> StaticModel:
     """Sizes and types come from the signatures, as in the stock runner."""
+    takes_embeddings = STATIC_EMBEDDINGS[DECODE_METHOD] in program.method_names
+    encoder = Encoder(program, STATIC_ENCODER) if takes_embeddings else None
 
     def method(name: str) -> Method:
         program.load_method(name)  # now, so that it counts as load time; the program keeps it, and owns its memory
-        return lambda inputs: program.load_method(name).execute(inputs)
+        lookup = _lookup(program, STATIC_EMBEDDINGS[name], encoder) if encoder else lambda tokens: tokens
+        return lambda inputs: program.load_method(name).execute([lookup(inputs[0]), *inputs[1:]])
 
     decode, has_prefill = program.metadata(DECODE_METHOD), PREFILL_METHOD in program.method_names
     tokens, mask, keys = decode.input_tensor_meta(0), decode.input_tensor_meta(1), decode.output_tensor_meta(1)
@@ -94,13 +130,14 @@ def static_model(program: Any) -> StaticModel:
         layers=_metadata(program, "get_n_layers"),
         heads=keys.sizes()[1],
         head_dim=keys.sizes()[2],
-        token_dtype=_DTYPES[tokens.dtype()],
-        mask_dtype=_DTYPES[mask.dtype()],
-        cache_dtype=_DTYPES[keys.dtype()],
+        token_dtype="int64" if encoder else DTYPES[tokens.dtype()],
+        mask_dtype=DTYPES[mask.dtype()],
+        cache_dtype=DTYPES[keys.dtype()],
         logits_scale=_metadata(program, "get_logits_scale") or 1.0,
         logits_zero_point=_metadata(program, "get_logits_zero_point") or 0,
         takes_window_mask=decode.input_tensor_meta(2).sizes() == mask.sizes(),
         window=_metadata(program, "get_sliding_window"),
+        encoder=encoder,
     )
 
 

@@ -18,6 +18,8 @@ MARKDOWN_REPORT_FILE = "report.md"  # for Prefect; it stays in the workspace
 DESCRIPTIONS = (REPORT_FILE, RECIPE_FILE, MANIFEST_FILE)
 TEXT_RUNNER = "TextLLMRunner"
 STATIC_RUNNER = "qnn_llama_runner"
+MULTIMODAL_RUNNER = "MultimodalRunner"
+STATIC_MULTIMODAL_RUNNER = "qnn_multimodal_runner"
 
 
 class Inputs(Record):
@@ -78,8 +80,12 @@ class Bundle:
 
 
 def identity_of(digests: dict[str, str]) -> str:
-    """The digest of model, tokenizer and template. The other files only describe them."""
+    """The digest of model, tokenizer, template and preprocessing. The other files only describe them."""
     return value_digest({name: digest for name, digest in digests.items() if name not in DESCRIPTIONS})
+
+
+def is_bare_file(path: Path) -> bool:
+    return path.is_file() and not (path.name == MODEL_FILE and path.with_name(MANIFEST_FILE).exists())
 
 
 def bundle_files(folder: Path) -> set[str]:

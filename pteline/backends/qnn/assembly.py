@@ -1,4 +1,4 @@
-"""Chaining the shards' binaries into the methods that qnn_llama_runner calls. Nothing runs between two shards."""
+"""Chaining the shards' binaries into the methods that the stock runners call. Nothing runs between two shards."""
 
 from pathlib import Path
 
@@ -8,14 +8,26 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor, nn
 
+from pteline.backends.lookup import HalfEmbedding, QuantizedEmbedding
 from pteline.backends.precompiled import precompiled
-from pteline.backends.qnn.compiler import Port, compile_options
+from pteline.backends.qnn.compiler import Binary, Port, Ports, compile_options
 from pteline.backends.qnn.graph import LOGITS, MASK, cache_names
-from pteline.backends.qnn.lowering import BINARY_FILE, CONTENTS_FILE, POSITIONS, TOKENS, LoweredShard
+from pteline.backends.qnn.lowering import (
+    BINARY_FILE,
+    CONTENTS_FILE,
+    EMBEDDINGS,
+    OPTIONS_FILE,
+    POSITIONS,
+    TOKENS,
+    LoweredShard,
+)
 from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY, WINDOW_MASK_RUNNERS
 from pteline.checkpoint.tokenizer import TokenSettings
-from pteline.model.spec import ModelSpec
+from pteline.model.spec import EMBEDDING, ModelSpec
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings
+from pteline.quant.simulation import QuantizedParts
+from pteline.runtime.kernels import load_kernels
+from pteline.runtime.media_contracts import STATIC_EMBEDDINGS, STATIC_ENCODER
 from pteline.store.bundle import MODEL_FILE
 
 _WINDOW_MASK = "window_mask"
@@ -36,16 +48,11 @@ class _Method(nn.Module):
         if spec.model_type in WINDOW_MASK_RUNNERS:
             # Taken and not read: the runner's window mask cuts only the past, and the graphs work out their own.
             self.ports[_WINDOW_MASK] = self.ports[MASK]
-        in_order = (TOKENS, MASK, _WINDOW_MASK, POSITIONS, *caches_in_order)
+        in_order = (TOKENS, EMBEDDINGS, MASK, _WINDOW_MASK, POSITIONS, *caches_in_order)
         self.input_names = [tensor for tensor in in_order if tensor in self.ports]
         self.output_names = [LOGITS, *caches_in_order]
         self.delegates = nn.ModuleList(
-            precompiled(
-                DELEGATE_ID,
-                binary,
-                lambda *_, ports=shard.binary.graphs[name].outputs: tuple(map(_empty, ports)),
-                [CompileSpec(OPTIONS_KEY, options)],
-            )
+            _delegate(binary, shard.binary.graphs[name], options)
             for shard, binary in zip(shards, binaries, strict=True)
         )
 
@@ -60,6 +67,19 @@ class _Method(nn.Module):
         return tuple(tensors[name] for name in self.output_names)
 
 
+class _Encoder(nn.Module):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.ports = LoweredShard.read(folder / CONTENTS_FILE).binary.graphs[STATIC_ENCODER]
+        self.delegate = _delegate((folder / BINARY_FILE).read_bytes(), self.ports, (folder / OPTIONS_FILE).read_bytes())
+
+    def exported(self) -> torch.export.ExportedProgram:
+        return torch.export.export(self, tuple(map(_empty, self.ports.inputs)))
+
+    def forward(self, tile: Tensor) -> Tensor:
+        return self.delegate(tile)[0]
+
+
 def assemble(
     out: Path,
     spec: ModelSpec,
@@ -69,6 +89,7 @@ def assemble(
     soc: str,
     max_seq_len: int,
     weight_sharing: bool,
+    encoder: Path | None = None,
 ) -> None:
     encodings = Encodings.read(quantized / ENCODINGS_FILE)
     shards = [LoweredShard.read(folder / CONTENTS_FILE) for folder in lowered]
@@ -76,6 +97,10 @@ def assemble(
     spill_fill = max(shard.binary.spill_fill_bytes for shard in shards) if len(shards) > 1 else 0
     options = compile_options(soc, encodings.arithmetic == "float16", weight_sharing, spill_fill)
     methods = {name: _Method(name, spec, shards, binaries, options).exported() for name in shards[0].inputs}
+    if encoder:
+        methods |= _lookups(QuantizedParts(spec, quantized), shards[0].binary) | {
+            STATIC_ENCODER: _Encoder(encoder).exported()
+        }
     logits = encodings.ranges.get(LOGITS)
     metadata = {
         "get_n_layers": spec.num_hidden_layers,
@@ -91,11 +116,36 @@ def assemble(
         metadata["get_sliding_window"] = window
     edge = to_edge(methods, constant_methods=metadata, compile_config=EdgeCompileConfig(_check_ir_validity=False))
     config = ExecutorchBackendConfig(
-        memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False),
+        memory_planning_pass={
+            # The runner owns every input and output, but for the encoder's result.
+            name: MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=name == STATIC_ENCODER)
+            for name in methods
+        },
         segment_alignment=_BINARY_ALIGNMENT,
     )
     with (out / MODEL_FILE).open("wb") as file:
         edge.to_executorch(config).write_to_file(file)
+
+
+def _lookups(parts: QuantizedParts, first_shard: Binary) -> dict[str, torch.export.ExportedProgram]:
+    """They run on the CPU, where the runner merges their results with the encoder's. The file holds the table once."""
+    load_kernels()
+    grid = parts.encodings.weights.get(EMBEDDING)
+    table = (
+        QuantizedEmbedding(*parts.codes_and_scales(EMBEDDING), grid) if grid else HalfEmbedding(parts.weight(EMBEDDING))
+    )
+    return {
+        STATIC_EMBEDDINGS[name]: torch.export.export(
+            table, (torch.zeros(ports.inputs[0].shape[:2], dtype=torch.int64),)
+        )
+        for name, ports in first_shard.graphs.items()
+    }
+
+
+def _delegate(binary: bytes, ports: Ports, options: bytes) -> nn.Module:
+    return precompiled(
+        DELEGATE_ID, binary, lambda *_: tuple(map(_empty, ports.outputs)), [CompileSpec(OPTIONS_KEY, options)]
+    )
 
 
 def _empty(port: Port) -> Tensor:

@@ -1,17 +1,21 @@
 """What Qualcomm's NPU can run, and the jobs that build for it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pteline.backends.protocol import Job
+from pteline.backends.protocol import EncoderJobs, Job
 from pteline.backends.qnn.options import DELEGATE_ID, WINDOW_MASK_RUNNERS, QnnOptions
 from pteline.backends.qnn.sdk import find_sdk, load_sdk
 from pteline.backends.qnn.socs import Feature, Soc, first_architecture_with
+from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.device.qualcomm import SDK
 from pteline.errors import InputError
+from pteline.model.encoder_parts import STEM_FIRST
+from pteline.model.encoder_spec import EncoderSpec
 from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, layer_name
 from pteline.quant.encodings import Dtype, Encodings, WeightEncoding
-from pteline.quant.recipe import Recipe, Rule, assign_rules, read_recipe, recipe_path
-from pteline.store.bundle import STATIC_RUNNER, Runner
+from pteline.quant.recipe import Recipe, Rule, assign_encoder_rules, assign_rules, read_recipe, recipe_path
+from pteline.store.bundle import STATIC_MULTIMODAL_RUNNER, STATIC_RUNNER, Runner
 
 if TYPE_CHECKING:
     from pteline.checkpoint.reader import Checkpoint
@@ -49,22 +53,43 @@ class Qnn:
         load_sdk()
 
     def check_options(self, spec: ModelSpec, options: QnnOptions) -> None:
+        if spec.encoder and not _has_graph(spec.encoder):
+            raise InputError(
+                "backend: Qualcomm's stock runner and pteline's graphs take only SmolVLM's kind of encoder (idefics3, "
+                "with GELU and whole patches). Use xnnpack for this model."
+            )
         if options.kv_updater != "smart_mask" and (window := spec.smallest_window(options.context)):
             raise InputError(
                 f"kv_updater: the model's window of {window} tokens needs the cache to stay in place. Use smart_mask."
             )
 
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: QnnOptions) -> Encodings:
+        return self._encodings(recipe, options, lambda: assign_rules(recipe, spec, _BLOCK_MULTIPLE))
+
+    def encoder_encodings(self, recipe: Recipe, spec: EncoderSpec, options: QnnOptions) -> Encodings:
+        encodings = self._encodings(recipe, options, lambda: assign_encoder_rules(recipe, spec, _BLOCK_MULTIPLE))
+        stem = {STEM_FIRST: WeightEncoding(bits=8)} if encodings.weights else {}
+        return encodings.model_copy(update={"weights": stem | encodings.weights, "rotated": False})
+
+    def encoder_jobs(self, options: QnnOptions, preprocessing: Preprocessing) -> EncoderJobs:
+        return EncoderJobs(
+            quantize=Job(f"{_PACKAGE}.ranges:quantize_encoder_with_ranges", {}),
+            lower=Job(f"{_PACKAGE}.lowering:lower_encoder", {"soc": options.soc}),
+            measure=Job(
+                f"{_PACKAGE}.media_validation:measure_media",
+                {"context": options.context, "kv_updater": options.kv_updater},
+            ),
+            for_assembly={},
+        )
+
+    def _encodings(self, recipe: Recipe, options: QnnOptions, rules: Callable[[], dict[Part, Rule]]) -> Encodings:
         if recipe.activations not in _ARITHMETIC:
             raise InputError(f"the NPU has no `activations: {recipe.activations}`. Use {', '.join(_ARITHMETIC)}.")
         arithmetic, is_float = _ARITHMETIC[recipe.activations], recipe.activations == "float16"
         if recipe.kv_bits and (is_float or (recipe.kv_bits == 16 and arithmetic == "uint8")):
             raise InputError(f"kv_bits: {recipe.kv_bits} does not go with {recipe.activations} activations. Remove it.")
         self._check_chip(recipe, options.chip)
-        chosen = {
-            part.name: self.grid(part, rule, recipe)
-            for part, rule in assign_rules(recipe, spec, _BLOCK_MULTIPLE).items()
-        }
+        chosen = {part.name: self.grid(part, rule, recipe) for part, rule in rules().items()}
         return Encodings(
             weights={name: grid for name, grid in chosen.items() if grid},
             rotated=True,
@@ -105,7 +130,10 @@ class Qnn:
 
     def overhead_bytes(self, spec: ModelSpec, options: QnnOptions) -> int:
         # Fitted to compiled files. A graph has operators for each head of each layer.
-        return len(options.ar_lengths) * (300_000 + 27_000 * spec.num_hidden_layers * spec.num_attention_heads)
+        decoder = len(options.ar_lengths) * (300_000 + 27_000 * spec.num_hidden_layers * spec.num_attention_heads)
+        if not (encoder := spec.encoder):
+            return decoder
+        return decoder + 300_000 + 27_000 * encoder.num_hidden_layers * encoder.num_attention_heads
 
     def shard_budget(self, options: QnnOptions) -> int:
         return 1_000_000 * (options.shard_budget_mb or options.chip.shard_budget_mb)
@@ -116,7 +144,7 @@ class Qnn:
         return f"the budget of {self.shard_budget(options) / 1e6:.0f} MB (shard_budget_mb) on {options.chip}"
 
     def shard_blocks(self, spec: ModelSpec, layers: range) -> list[str]:
-        first, last = layers.start == 0, layers.stop == spec.num_hidden_layers
+        first, last = layers.start == 0 and not spec.encoder, layers.stop == spec.num_hidden_layers
         return [EMBEDDING] * first + [*map(layer_name, layers)] + [HEAD] * last
 
     def lower_job(self, options: QnnOptions) -> Job:
@@ -137,20 +165,30 @@ class Qnn:
         if version == "smollm2_135m":
             version = _RUNNER_CHATML.get(family, version)
         version = WINDOW_MASK_RUNNERS.get(family, version)
+        name, files, prompt = STATIC_RUNNER, "--model_path model.pte", "Once upon a time"
+        if checkpoint.spec.encoder:
+            name, version, prompt = STATIC_MULTIMODAL_RUNNER, "smolvlm", "<image>Can you describe this image?"
+            files = " ".join(f"--{role}_path model.pte" for role in ("encoder", "tok_embedding", "decoder"))
+            files += " --image_path pictures.txt"
         mode = str(int(options.has_prefill))
         command = (
-            f"./qnn_llama_runner --decoder_model_version {version} --model_path model.pte "
+            f"./{name} --decoder_model_version {version} {files} "
             f"--tokenizer_path tokenizer.json --seq_len {options.context} "
-            f"--eval_mode {mode} --shared_buffer --prompt 'Once upon a time'"
+            f"--eval_mode {mode} --shared_buffer --prompt '{prompt}'"
         )
         return Runner(
-            name=STATIC_RUNNER,
+            name=name,
             release="1.5",
             command=command,
             flags={"decoder_model_version": version, "eval_mode": mode},
             soc=options.soc,
             architecture=options.chip.architecture,
         )
+
+
+def _has_graph(encoder: EncoderSpec) -> bool:
+    is_whole = encoder.side * encoder.patch_size == encoder.input_shape[-1]
+    return encoder.family == "idefics3" and encoder.activation in ("gelu", "gelu_tanh") and is_whole
 
 
 def _settings(options: QnnOptions) -> dict[str, object]:

@@ -50,6 +50,11 @@ class Ops(Protocol[T]):
 
     def embed(self, name: str, tokens: T) -> T: ...
 
+    def enter(self, name: str, x: T) -> T:
+        """From a runner's float32 into the graph's arithmetic."""
+
+    def leave(self, x: T) -> T: ...
+
     def rows(self, name: str, table: Tensor, positions: T | None) -> T:
         """The rows of a constant table at `positions`, or all of them."""
 
@@ -57,7 +62,7 @@ class Ops(Protocol[T]):
 
     def normalize(self, name: str, x: T) -> T: ...
 
-    def norm_weight(self, part: str) -> Tensor: ...
+    def weight(self, part: str) -> Tensor: ...
 
     def scale(self, name: str, x: T, factors: Tensor) -> T:
         """Times a constant: one for each channel, or one for all."""
@@ -85,7 +90,9 @@ class Ops(Protocol[T]):
 
     def concat(self, parts: Sequence[T], axis: int) -> T: ...
 
-    def transpose(self, x: T) -> T: ...
+    def reshape(self, x: T, *shape: int) -> T: ...
+
+    def transpose(self, x: T, order: Sequence[int] = (0, 1, 3, 2)) -> T: ...
 
 
 @dataclass(frozen=True)
@@ -143,8 +150,13 @@ def _windowed(ops: Ops[T], window: int, length: int, context: int, mask: T, posi
 def run_layers(
     ops: Ops[T], spec: ModelSpec, layers: range, x: T, placements: Placements[T], past: Sequence[Cache[T]]
 ) -> tuple[T, list[Cache[T]]]:
-    """From tokens or a residual to logits or a residual, and each layer's new keys and values. `past` may be empty."""
-    if layers.start == 0:
+    """To logits or a residual, and each layer's new keys and values. `past` may be empty.
+
+    The first layer takes tokens, or embeddings [1, tokens, channels] if the model has an encoder.
+    """
+    if layers.start == 0 and spec.encoder:
+        x = ops.reshape(ops.enter(residual_name(0), x), 1, 1, -1, spec.hidden_size)
+    elif layers.start == 0:
         x = ops.embed(residual_name(0), x)
     caches = []
     for number, index in enumerate(layers):
@@ -184,7 +196,7 @@ def run_layer(
 
 def _post_norm(ops: Ops[T], half: str, x: T) -> T:
     name = f"{half}.post_norm"
-    return ops.scale(name, ops.normalize(f"{name}.unit", x), ops.norm_weight(name))
+    return ops.scale(name, ops.normalize(f"{name}.unit", x), ops.weight(name))
 
 
 def _mlp(ops: Ops[T], spec: ModelSpec, name: str, mlp: str, x: T, inward: Cut, outward: Cut) -> T:
@@ -207,7 +219,7 @@ def _attention(
         if part == "v" or not spec.qk_norm:
             return ops.linear(name, x, f"{attn}.{part}_proj", Cut(rows, factor=factor))
         unit = ops.normalize(f"{name}.unit", ops.linear(f"{name}.raw", x, f"{attn}.{part}_proj", Cut(rows)))
-        return ops.scale(name, unit, ops.norm_weight(f"{attn}.{part}_norm") * factor)
+        return ops.scale(name, unit, ops.weight(f"{attn}.{part}_norm") * factor)
 
     def score(name: str, query: T, key: T) -> T:
         if not cap:

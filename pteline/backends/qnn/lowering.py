@@ -1,18 +1,24 @@
 """Lowering one shard: its prefill and decode graphs go into one context binary, so that they can share weights."""
 
+from functools import reduce
 from pathlib import Path
 
 from pteline.backends.qnn.compiler import Binary, compile_graphs, compile_options, read_binary
+from pteline.backends.qnn.encoder_graph import PIXELS, encoder_stages, with_encoders_norms
 from pteline.backends.qnn.graph import LOGITS, MASK, Cache, cache_names, place, residual_name, run_layers
 from pteline.backends.qnn.netlist import Netlist, Recorder, Wire
 from pteline.backends.sharding import SHARD_FILE, Shard
+from pteline.model.encoder import encoder_of
 from pteline.model.spec import ModelSpec
 from pteline.quant.simulation import QuantizedParts
 from pteline.records import Stored
+from pteline.runtime.media_contracts import STATIC_ENCODER
 
 BINARY_FILE = "context.bin"
 CONTENTS_FILE = "contents.json"
+OPTIONS_FILE = "options.bin"
 TOKENS = "tokens"
+EMBEDDINGS = "embeddings"
 POSITIONS = "positions"
 
 
@@ -40,6 +46,15 @@ def lower_shard(
     write_shard(out, graphs, compile_options(soc, parts.encodings.arithmetic == "float16", weight_sharing))
 
 
+def lower_encoder(out: Path, spec: ModelSpec, quantized: Path, soc: str, qnn_sdk: str) -> None:
+    """Into one graph, in a binary of its own."""
+    parts, encoder = QuantizedParts(with_encoders_norms(spec), quantized), encoder_of(spec)
+    ops, tile = Recorder(parts), Wire((1, *encoder.input_shape))
+    rows = reduce(lambda x, stage: stage(x), encoder_stages(ops, encoder), tile)
+    (out / OPTIONS_FILE).write_bytes(options := compile_options(soc, parts.encodings.arithmetic == "float16", False))
+    write_shard(out, {STATIC_ENCODER: Netlist(ops.nodes, {PIXELS: tile}, {EMBEDDINGS: rows})}, options)
+
+
 def write_shard(out: Path, graphs: dict[str, Netlist], options: bytes) -> None:
     (out / BINARY_FILE).write_bytes(compile_graphs(graphs, options))
     binary = read_binary((out / BINARY_FILE).read_bytes(), options)
@@ -57,10 +72,13 @@ def record_graph(parts: QuantizedParts, layers: range, length: int, context: int
 
     def feed(name: str, *shape: int) -> Wire:
         is_index = name in (TOKENS, POSITIONS)
-        inputs[name] = Wire(shape, None if is_index else ops.encoding(name), is_index=is_index)
+        inputs[name] = Wire(shape, None if is_index or name == EMBEDDINGS else ops.encoding(name), is_index=is_index)
         return inputs[name]
 
-    x = feed(residual_name(layers.start), 1, 1, length, spec.hidden_size) if layers.start else feed(TOKENS, 1, length)
+    if layers.start:
+        x = feed(residual_name(layers.start), 1, 1, length, spec.hidden_size)
+    else:
+        x = feed(EMBEDDINGS, 1, length, spec.hidden_size) if spec.encoder else feed(TOKENS, 1, length)
     mask, width = feed(MASK, 1, 1, length, context), context - length
     placements = place(ops, spec, layers, length, context, mask, feed(POSITIONS, 1, length) if width else None)
     heads, names = spec.num_key_value_heads, [cache_names(layer) for layer in layers]

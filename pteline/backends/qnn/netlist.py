@@ -72,7 +72,14 @@ class Recorder:
         return self.reshape(rows, 1, *indices.shape, prod(table.shape[1:]))
 
     def reshape(self, x: Wire, *shape: int) -> Wire:
-        return self._emit("Reshape", [x], shape, x.encoding)
+        free = prod(x.shape) // abs(prod(shape))
+        return self._emit("Reshape", [x], [free if size == -1 else size for size in shape], x.encoding)
+
+    def enter(self, name: str, x: Wire) -> Wire:
+        return x if self._is_float else self._emit("Quantize", [x], x.shape, self.encoding(name))
+
+    def leave(self, x: Wire) -> Wire:
+        return x if self._is_float else self._emit("Dequantize", [x], x.shape, None)
 
     def embed(self, name: str, tokens: Wire) -> Wire:
         if self._is_float:
@@ -126,7 +133,7 @@ class Recorder:
         epsilon = numpy.float32(self.parts.spec.rms_norm_eps)
         return self._emit("RmsNorm", inputs, x.shape, grid, epsilon=epsilon, axes=numpy.array([3], numpy.uint32))
 
-    def norm_weight(self, part: str) -> Tensor:
+    def weight(self, part: str) -> Tensor:
         return self.parts.weight(part)
 
     def scale(self, name: str, x: Wire, factors: Tensor) -> Wire:
@@ -184,8 +191,7 @@ class Recorder:
         shape = _resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return self._emit("Concat", parts, shape, parts[0].encoding, axis=numpy.uint32(axis))
 
-    def transpose(self, x: Wire) -> Wire:
-        order = (0, 1, 3, 2)
+    def transpose(self, x: Wire, order: Sequence[int] = (0, 1, 3, 2)) -> Wire:
         shape = [x.shape[axis] for axis in order]
         return self._emit("Transpose", [x], shape, x.encoding, perm=numpy.array(order, numpy.uint32))
 

@@ -6,6 +6,7 @@ from pydantic import PositiveInt, field_validator, model_validator
 
 from pteline.backends.protocol import TargetOptions
 from pteline.backends.qnn.socs import Soc, first_architecture_with, known_socs
+from pteline.model.spec import ModelSpec
 from pteline.records import AnyCase
 from pteline.runtime.contracts import DECODE_METHOD, PREFILL_METHOD
 
@@ -39,6 +40,12 @@ class QnnOptions(TargetOptions):
                 "weights are then still stored once."
             )
         return self
+
+    def for_model(self, spec: ModelSpec) -> Self:
+        if not spec.encoder or self.encoder_quantization:
+            return self
+        integer = "16a8w" if "kv16" in self.chip.features else "16a8w_kv8"
+        return self.model_copy(update={"encoder_quantization": "fp16" if self.quantization == "fp16" else integer})
 
     @property
     def chip(self) -> Soc:

@@ -3,20 +3,25 @@
 from pathlib import Path
 
 import numpy
+import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from pteline.backends.qnn.graph import MASK, ROPE
-from pteline.backends.qnn.simulation import Simulator, simulate
+from pteline.backends.qnn.simulation import Simulator, simulate, simulate_encoder
 from pteline.checkpoint.reader import Checkpoint
 from pteline.errors import InputError
+from pteline.model.decoder import WithMedia
 from pteline.model.spec import ModelSpec, layer_name
 from pteline.process.progress import report_progress
 from pteline.quant.allocation import Budget, Choices
 from pteline.quant.clipping import best_limit, magnitude_counts
+from pteline.quant.encoder_quantizer import calibration_inputs, quantize_encoder
 from pteline.quant.encodings import BYTES, ENCODINGS_FILE, Encodings, StaticEncoding
+from pteline.quant.media_tensors import ROWS, media_tensor
 from pteline.quant.methods import TOKENS, Methods
 from pteline.quant.quantizer import quantize, smoothing_of
+from pteline.quant.rotation import mixing_matrix
 from pteline.quant.simulation import QuantizedParts
 from pteline.quant.statistics import MEAN_SQUARES, STATISTICS_FILE
 from pteline.quant.windows import WINDOWS_FILE, Windows
@@ -79,14 +84,28 @@ def quantize_with_ranges(
     windows = Windows.read(statistics / WINDOWS_FILE).spread(max(methods.tokens, TOKENS["default"]))
     observer = _Observer(encodings)
     # Extremes come with a window's first tokens and with its last positions; a quarter of the latter are enough.
-    windows = [window[: None if number % 4 == 0 else _OPENING_TOKENS] for number, window in enumerate(windows)]
+    windows = [w if number % 4 == 0 or min(w) < 0 else w[:_OPENING_TOKENS] for number, w in enumerate(windows)]
     factors = smoothing_of(encodings, methods, statistics)
     outliers = _outliers(checkpoint.spec, load_file(statistics / STATISTICS_FILE), factors)
-    logits_of = simulate(Simulator(QuantizedParts(checkpoint.spec, out), observer, outliers), windows, report_progress)
+    parts = QuantizedParts(checkpoint.spec, out)
+    if checkpoint.media:
+        rows = media_tensor(statistics, ROWS) @ mixing_matrix(checkpoint.spec.hidden_size, methods.seed)
+        parts.weights = WithMedia(parts.weights, rows)
+    logits_of = simulate(Simulator(parts, observer, outliers), windows, report_progress)
     for number in range(len(windows)):
         logits_of(number, slice(_OPENING_TOKENS))
     measured = {"ranges": _ranges(observer), "outliers": outliers}
     encodings.model_copy(update=measured).write(out / ENCODINGS_FILE)
+
+
+def quantize_encoder_with_ranges(
+    out: Path, checkpoint: Checkpoint, encodings: Encodings, rotation_seed: int | None, media: Path | None = None
+) -> None:
+    quantize_encoder(out, checkpoint, encodings, rotation_seed, media)
+    if media and encodings.arithmetic != "float16":
+        observer = _Observer(encodings)
+        simulate_encoder(checkpoint.spec, out, torch.cat(calibration_inputs(checkpoint, media)), observer)
+        encodings.model_copy(update={"ranges": _ranges(observer)}).write(out / ENCODINGS_FILE)
 
 
 def _outliers(spec: ModelSpec, statistics: dict[str, Tensor], factors: dict[str, Tensor]) -> dict[str, list[int]]:

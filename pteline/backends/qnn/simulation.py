@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pteline.backends.qnn.encoder_graph import encoder_stages, with_encoders_norms
 from pteline.backends.qnn.graph import MASK, WHOLE, Cut, place, residual_name, run_head, run_layer
-from pteline.model.decoder import Parts
+from pteline.model.decoder import Parts, WithMedia, with_media
+from pteline.model.encoder import encoder_of
 from pteline.model.spec import EMBEDDING, ModelSpec
 from pteline.quant.encodings import Encodings
 from pteline.quant.simulation import QuantizedParts
@@ -52,7 +54,13 @@ class Simulator:
         return self._weights[part]
 
     def embed(self, name: str, tokens: Tensor) -> Tensor:
-        return self.round(name, self._read(EMBEDDING)[0][tokens][None])
+        return self.round(name, with_media(self._read(EMBEDDING)[0].__getitem__, tokens, self.parts.media())[None])
+
+    def enter(self, name: str, x: Tensor) -> Tensor:
+        return self.convert(name, x)
+
+    def leave(self, x: Tensor) -> Tensor:
+        return x
 
     def rows(self, name: str, table: Tensor, positions: Tensor | None) -> Tensor:
         return self.round(name, (table[None].clone() if positions is None else table[positions])[None])
@@ -67,7 +75,7 @@ class Simulator:
     def normalize(self, name: str, x: Tensor) -> Tensor:
         return self.round(name, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.parts.spec.rms_norm_eps))
 
-    def norm_weight(self, part: str) -> Tensor:
+    def weight(self, part: str) -> Tensor:
         return self._read(part)[0]
 
     def scale(self, name: str, x: Tensor, factors: Tensor) -> Tensor:
@@ -107,12 +115,20 @@ class Simulator:
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
 
-    def transpose(self, x: Tensor) -> Tensor:
-        return x.mT
+    def reshape(self, x: Tensor, *shape: int) -> Tensor:
+        return x.reshape(shape)
+
+    def transpose(self, x: Tensor, order: Sequence[int] = (0, 1, 3, 2)) -> Tensor:
+        return x.permute(*order)
 
 
-def simulator_of(spec: ModelSpec, quantized: Path, rounding: Rounding | None = None) -> Simulator:
+def simulator_of(
+    spec: ModelSpec, quantized: Path, rounding: Rounding | None = None, rows: Tensor | None = None
+) -> Simulator:
+    """`rows` are what negative tokens stand for."""
     parts = QuantizedParts(spec, quantized)
+    if rows is not None:
+        parts.weights = WithMedia(parts.weights, rows)
     return Simulator(parts, rounding or _rounding_of(parts.encodings), parts.encodings.outliers)
 
 
@@ -133,3 +149,13 @@ def simulate(
         on_layer(index + 1, spec.num_hidden_layers)
     ops.forget()
     return lambda number, positions: run_head(ops, spec, residuals[number][:, :, positions])[0, 0]
+
+
+@torch.no_grad()
+def simulate_encoder(spec: ModelSpec, quantized: Path, tiles: Tensor, rounding: Rounding | None = None) -> Tensor:
+    """From normalised tiles to their rows, with one stage in memory at a time."""
+    ops, streams = simulator_of(with_encoders_norms(spec), quantized, rounding), tiles.split(1)
+    for stage in encoder_stages(ops, encoder_of(spec)):
+        ops.forget()
+        streams = tuple(map(stage, streams))
+    return torch.cat(streams).flatten(0, 1)

@@ -57,7 +57,7 @@ def spot_check(
     prompt = tokenizer.encode_prompt(STORY_PROMPT, raw=True)[: model.context // 4]
     new_tokens = min(new_tokens, model.context // 4)
     session = HybridSession(model, updater)
-    opening, answer = _greedy(session, prompt, new_tokens, tokenizer.size)
+    opening, answer = greedy_trace(session, prompt, new_tokens, tokenizer.size)
     is_continued = session.position <= model.context - model.prefill_length
     if not is_continued:
         session.reset()  # the prefill graph has no room for this past
@@ -68,7 +68,9 @@ def spot_check(
     traces = [joined] if is_continued else [opening, rest]
     if model.prefill is None:
         return SpotCheck(traces, {"kv": answer}, None)
-    other, other_answer = _greedy(HybridSession(model, updater, use_prefill=False), prompt, new_tokens, tokenizer.size)
+    other, other_answer = greedy_trace(
+        HybridSession(model, updater, use_prefill=False), prompt, new_tokens, tokenizer.size
+    )
     same = shared_length(opening.tokens, other.tokens)
     compared = Trace(other.tokens[:same], opening.logits[:same]), Trace(other.tokens[:same], other.logits[:same])
     return SpotCheck(traces, {"hybrid": answer, "kv": other_answer}, compared)
@@ -78,7 +80,7 @@ def shared_length(first: list[int], second: list[int]) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
 
 
-def _greedy(session: HybridSession, prompt: list[int], count: int, vocabulary: int) -> tuple[Trace, list[int]]:
+def greedy_trace(session: HybridSession, prompt: list[int], count: int, vocabulary: int) -> tuple[Trace, list[int]]:
     rows, answer = [session.feed_all(prompt)], []
     while True:
         answer.append(int(rows[-1][-1, :vocabulary].argmax()))

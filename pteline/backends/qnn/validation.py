@@ -14,23 +14,23 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.evaluation.answers import ANSWERS_FILE, STORY_PROMPT, FloatAnswers
 from pteline.evaluation.checks import agrees_in_snr, no_problems
 from pteline.evaluation.ladder import LogitsOf, compare, reference_logits, streamed
-from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements, Score
-from pteline.evaluation.metrics import Scorer, Window
+from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements
+from pteline.evaluation.metrics import Window, difference
 from pteline.evaluation.reference import read_reference
 from pteline.evaluation.token_probes import tokenizer_check
 from pteline.model.decoder import Parts
 from pteline.model.spec import ModelSpec, parameter_count
 from pteline.process.progress import report_progress
-from pteline.runtime.contracts import static_runner_objections
 from pteline.runtime.kernels import load_kernels
 from pteline.runtime.kv_updaters import UPDATERS
+from pteline.runtime.media_contracts import STATIC_EMBEDDINGS, runner_objections
 from pteline.runtime.program import ProgramSummary, summarize
 from pteline.runtime.session import load_program, static_model
-from pteline.store.bundle import MODEL_FILE
+from pteline.store.bundle import MODEL_FILE, STATIC_MULTIMODAL_RUNNER, STATIC_RUNNER
 
 _EMULATOR_NOTE = (
     "Qualcomm's emulator is too slow to score the whole text, so quality comes from the simulation, and the emulator "
-    "is checked against that. The stock qnn_llama_runner runs on no host; the file was checked against its contract."
+    "is checked against that. The stock runner runs on no host; the file was checked against its contract."
 )
 _TWIN_NOTE = (
     "The emulator cannot load shared weights, so it ran a twin: the same graphs, compiled again without sharing. "
@@ -89,24 +89,27 @@ def measure(
     checkpoint.check_unchanged()
 
 
-def simulated_logits(spec: ModelSpec, quantized: Path, windows: list[Window]) -> LogitsOf:
-    logits_of = simulate(simulator_of(spec, quantized), [window.tokens for window in windows])
+def simulated_logits(spec: ModelSpec, quantized: Path, windows: list[Window], rows: Tensor | None = None) -> LogitsOf:
+    logits_of = simulate(simulator_of(spec, quantized, rows=rows), [window.tokens for window in windows])
     return lambda index: logits_of(index, windows[index].scored)
 
 
 def _file_checks(model: Path, program: ProgramSummary, twin: Path | None) -> list[Check]:
-    audit, methods = audit_encodings(model), program.methods
+    audit = audit_encodings(model)
+    methods = {name: method for name, method in program.methods.items() if name not in STATIC_EMBEDDINGS.values()}
+    runner = STATIC_RUNNER if methods == program.methods else STATIC_MULTIMODAL_RUNNER
+    lookup = "" if runner == STATIC_RUNNER else " but the lookup of tokens"
     on_cpu = [f"{name} runs {kernel} on the CPU" for name, method in methods.items() for kernel in method.kernel_calls]
     calls = ", ".join(f"{method.delegate_calls[DELEGATE_ID]} in {name}" for name, method in methods.items())
     equal = f"each of the {len(audit.tensors)} caches, edges and other shared tensors has one encoding in every graph"
     checks = [
         no_problems("shared_encodings", audit.mismatches, equal),
-        no_problems("delegation", on_cpu, f"nothing runs on the CPU; the delegate calls are {calls}"),
-        no_problems("runner_contract", static_runner_objections(program), "the signatures fit qnn_llama_runner"),
+        no_problems("delegation", on_cpu, f"nothing{lookup} runs on the CPU; the delegate calls are {calls}"),
+        no_problems("runner_contract", runner_objections(program)[runner], f"the signatures fit {runner}"),
     ]
     if twin:
         other = summarize(twin)
-        same = (other.methods, other.metadata, audit_encodings(twin)) == (methods, program.metadata, audit)
+        same = (other.methods, other.metadata, audit_encodings(twin)) == (program.methods, program.metadata, audit)
         problems = [] if same else ["the twin's signatures or encodings differ from those of model.pte"]
         checks.append(no_problems("twin", problems, "the twin has the signatures and encodings of model.pte"))
     return checks
@@ -122,8 +125,8 @@ def _emulator_checks(seen: SpotCheck, spec: ModelSpec, quantized: Path) -> list[
 
     def check(name: str, what: str, expected: Tensor, actual: Tensor) -> Check:
         # Rounding is many decibels louder at some positions than at others, so it is measured at the same ones.
-        rounding = _difference(simulated[: len(actual)], unrounded[: len(actual)]).snr_db
-        return agrees_in_snr(name, what, _difference(expected, actual), rounding)
+        rounding = difference(simulated[: len(actual)], unrounded[: len(actual)]).snr_db
+        return agrees_in_snr(name, what, difference(expected, actual), rounding)
 
     emulated = torch.cat([trace.logits for trace in seen.traces])
     checks = [check("simulation_parity", "the emulator and the simulation", simulated, emulated)]
@@ -131,9 +134,3 @@ def _emulator_checks(seen: SpotCheck, spec: ModelSpec, quantized: Path) -> list[
         hybrid, kv = seen.modes_compared
         checks.append(check("hybrid_parity", "hybrid and kv mode", hybrid.logits, kv.logits))
     return checks
-
-
-def _difference(expected: Tensor, actual: Tensor) -> Score:
-    scorer = Scorer()
-    scorer.add(expected, actual, expected.argmax(-1).tolist())
-    return scorer.score()

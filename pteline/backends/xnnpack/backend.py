@@ -1,23 +1,38 @@
 """What XNNPACK can run, and the jobs that build for it."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pteline.backends.protocol import Job, TargetOptions
+from pteline.backends.protocol import EncoderJobs, Job, TargetOptions
+from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.errors import InputError
+from pteline.model.encoder_spec import EncoderSpec
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX, ModelSpec, Part, layer_name
 from pteline.quant.encodings import Encodings, WeightEncoding
-from pteline.quant.recipe import Recipe, Rule, assign_rules
-from pteline.store.bundle import TEXT_RUNNER, Runner
+from pteline.quant.recipe import Recipe, Rule, assign_encoder_rules, assign_rules
+from pteline.records import AnyCase
+from pteline.runtime.contracts import Positions
+from pteline.store.bundle import MULTIMODAL_RUNNER, TEXT_RUNNER, Runner
 
 if TYPE_CHECKING:
     from pteline.checkpoint.reader import Checkpoint
 
+_PACKAGE = "pteline.backends.xnnpack"
 _GROUP_MULTIPLE = 32
+_ENCODER_BYTES, _ENCODER_LAYER_BYTES = 40_000, 16_000
+_FOURIER_BYTES, _BAND_BYTES = 650_000, 804  # for Whisper's frames of 400 samples
 _MIX = WeightEncoding(bits=8)
 
 
 class XnnpackOptions(TargetOptions):
     quantization: str = "8da4w"
+    positions: Annotated[Positions | None, AnyCase] = None
+
+    def for_model(self, spec: ModelSpec) -> Self:
+        takes_all = spec.encoder and spec.encoder.family != "llava"
+        filled: dict[str, str] = {"positions": self.positions or ("cache_position" if takes_all else "start_pos")}
+        if spec.encoder and not self.encoder_quantization:
+            filled["encoder_quantization"] = "none" if self.quantization == "none" else "8da8w"
+        return self.model_copy(update=filled)
 
 
 class Xnnpack:
@@ -38,8 +53,7 @@ class Xnnpack:
         """XNNPACK is part of ExecuTorch's runtime."""
 
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: TargetOptions) -> Encodings:
-        if recipe.activations not in ("float", "dynamic8") or recipe.kv_bits:
-            raise InputError("XNNPACK has only `activations: float` or `dynamic8`, and no kv_bits. Use one of those.")
+        _check_activations(recipe)
         rules = assign_rules(recipe, spec)
         chosen = {part.name: self.grid(part, rule, recipe) for part, rule in rules.items()}
         grids = {name: grid for name, grid in chosen.items() if grid}
@@ -49,6 +63,19 @@ class Xnnpack:
         if HEAD in grids:
             grids |= dict.fromkeys([HEAD_MIX, EMBEDDING_MIX] if is_shared else [HEAD_MIX], _MIX)
         return Encodings(rotated=bool(grids), shared_table=is_shared).with_weights(grids)
+
+    def encoder_encodings(self, recipe: Recipe, spec: EncoderSpec, options: TargetOptions) -> Encodings:
+        _check_activations(recipe)
+        chosen = {part.name: self.grid(part, rule, recipe) for part, rule in assign_encoder_rules(recipe, spec).items()}
+        return Encodings().with_weights({name: grid for name, grid in chosen.items() if grid})
+
+    def encoder_jobs(self, options: TargetOptions, preprocessing: Preprocessing) -> EncoderJobs:
+        return EncoderJobs(
+            quantize=Job("pteline.quant.encoder_quantizer:quantize_encoder", {}),
+            lower=Job(f"{_PACKAGE}.encoder_lowering:lower_encoder", {"preprocessing": preprocessing}),
+            measure=Job(f"{_PACKAGE}.media_validation:measure_media", {}),
+            for_assembly={"preprocessing": preprocessing},
+        )
 
     def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
         if rule.bits == "float":
@@ -77,7 +104,11 @@ class Xnnpack:
     def overhead_bytes(self, spec: ModelSpec, options: TargetOptions) -> int:
         extras = spec.qk_norm + spec.post_norms + (spec.activation != "silu") + bool(spec.attn_logit_softcapping)
         each_layer = 14_000 + 4_000 * extras
-        return 12_000 + each_layer * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
+        size = 12_000 + each_layer * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
+        if encoder := spec.encoder:
+            size += _ENCODER_BYTES + _ENCODER_LAYER_BYTES * encoder.num_hidden_layers
+            size += _FOURIER_BYTES + _BAND_BYTES * encoder.input_shape[0] if encoder.medium == "audio" else 0
+        return size
 
     def shard_budget(self, options: TargetOptions) -> int:
         # Shards leave no trace in the file. Each repeats some compiling, so they are only as small as resuming needs.
@@ -91,25 +122,36 @@ class Xnnpack:
         return [EMBEDDING] * (layers.start == 0) + [*map(layer_name, layers), following]
 
     def lower_job(self, options: TargetOptions) -> Job:
-        return Job("pteline.backends.xnnpack.lowering:lower_shard", {})
+        return Job(f"{_PACKAGE}.lowering:lower_shard", {})
 
-    def assemble_job(self, options: TargetOptions) -> Job:
-        settings = {"max_seq_len": options.context, "prefill_ar_len": options.chunk}
-        return Job("pteline.backends.xnnpack.assembly:assemble", settings)
+    def assemble_job(self, options: XnnpackOptions) -> Job:
+        settings = {"max_seq_len": options.context, "prefill_ar_len": options.chunk, "positions": options.positions}
+        return Job(f"{_PACKAGE}.assembly:assemble", settings)
 
     def host_twin(self, options: TargetOptions) -> None:
         return None
 
     def measure_job(self, options: TargetOptions) -> Job:
-        return Job("pteline.backends.xnnpack.validation:measure", {"prefill_ar_len": options.chunk})
+        return Job(f"{_PACKAGE}.validation:measure", {"prefill_ar_len": options.chunk})
 
     def runner(self, options: TargetOptions, checkpoint: "Checkpoint") -> Runner:
+        if encoder := checkpoint.spec.encoder:
+            inputs = (
+                f"[make_token_input(before), make_{encoder.medium}_input({encoder.medium}), make_token_input(after)]"
+            )
+            command = f"{MULTIMODAL_RUNNER}('model.pte', 'tokenizer.json').generate({inputs}, GenerationConfig())"
+            return Runner(name=MULTIMODAL_RUNNER, release="1.5", command=command)
         command = f"llama_main --model_path=model.pte --tokenizer_path=tokenizer.json --seq_len={options.context}"
         command += " --num_bos=1" if checkpoint.adds_bos else ""
         command += " --prompt='Once upon a time'"
         return Runner(
             name=TEXT_RUNNER, release="1.5", command=command, flags={"num_bos": str(int(checkpoint.adds_bos))}
         )
+
+
+def _check_activations(recipe: Recipe) -> None:
+    if recipe.activations not in ("float", "dynamic8") or recipe.kv_bits:
+        raise InputError("XNNPACK has only `activations: float` or `dynamic8`, and no kv_bits. Use one of those.")
 
 
 def _check_linear(part: Part, rule: Rule, recipe: Recipe) -> None:

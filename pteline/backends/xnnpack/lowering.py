@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from torch import Tensor, nn
+
 from pteline.backends.sharding import SHARD_FILE, Shard
 from pteline.backends.xnnpack.delegates import Stamper, compile_piece
 from pteline.backends.xnnpack.parts import XnnpackParts
@@ -28,21 +30,24 @@ class LoweredShard(Stored):
 def lower_shard(out: Path, spec: ModelSpec, shard: Path) -> None:
     parts, stamper, lowered = XnnpackParts(spec, shard), Stamper(), {}
     pieces = pieces_of(parts, Shard.read(shard / SHARD_FILE).layers)
-    (out / DATA_FOLDER).mkdir()
     for piece in pieces:
-        module = piece.module(parts)
-        delegate = stamper.stamp(module)
-        if delegate is None:
-            delegate = compile_piece(piece.name, module, piece.example_inputs(spec))
-            stamper.remember(module, delegate)
-        (out / f"{piece.name}.xnn").write_bytes(delegate.program)
-        for key, content in delegate.named_data.items():
-            (out / DATA_FOLDER / key).write_bytes(content)
-        lowered[piece.name] = LoweredPiece(
-            program_file=f"{piece.name}.xnn",
-            data_keys=sorted(delegate.named_data),
-            arguments=delegate.arguments,
-            results=delegate.results,
-        )
+        lowered[piece.name] = lower_piece(out, stamper, piece.name, piece.module(parts), piece.example_inputs(spec))
         report_progress(len(lowered), len(pieces))
     LoweredShard(pieces=lowered).write(out / PIECES_FILE)
+
+
+def lower_piece(out: Path, stamper: Stamper, name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> LoweredPiece:
+    delegate = stamper.stamp(module)
+    if delegate is None:
+        delegate = compile_piece(name, module, inputs)
+        stamper.remember(module, delegate)
+    (out / DATA_FOLDER).mkdir(exist_ok=True)
+    (out / f"{name}.xnn").write_bytes(delegate.program)
+    for key, content in delegate.named_data.items():
+        (out / DATA_FOLDER / key).write_bytes(content)
+    return LoweredPiece(
+        program_file=f"{name}.xnn",
+        data_keys=sorted(delegate.named_data),
+        arguments=delegate.arguments,
+        results=delegate.results,
+    )

@@ -7,6 +7,8 @@ import torchao.quantization.quant_primitives as affine
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pteline.backends.lookup import QuantizedEmbedding
+from pteline.model.encoder_spec import Activation
 from pteline.model.rope import QuarterTurn
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_COMMON, feeds_linears
 from pteline.quant.encodings import WeightEncoding
@@ -73,24 +75,6 @@ class SigmoidGelu(nn.Module):
         return x * torch.sigmoid(x * (x * x * self.cubic + self.linear))
 
 
-class QuantizedEmbedding(nn.Module):
-    """ExecuTorch's own kernel, since XNNPACK has no lookup."""
-
-    def __init__(self, codes: Tensor, scales: Tensor, encoding: WeightEncoding) -> None:
-        super().__init__()
-        self.encoding = encoding
-        if encoding.bits == 4:
-            nibbles = (codes + 8).to(torch.uint8)
-            codes = nibbles[:, 0::2] << 4 | nibbles[:, 1::2]
-        self.codes = nn.Buffer(codes)
-        self.scales = nn.Buffer(scales)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        kernels = torch.ops.quantized_decomposed
-        kernel = kernels.embedding_4bit if self.encoding.bits == 4 else kernels.embedding_byte
-        return kernel.dtype(self.codes, self.scales, None, *self.encoding.limits, tokens, dtype=torch.float32)
-
-
 class TwiceRoundedEmbedding(nn.Module):
     def __init__(self, table: QuantizedEmbedding, common: QuantizedEmbedding) -> None:
         super().__init__()
@@ -133,8 +117,8 @@ class XnnpackParts(QuantizedParts):
         is_folded = self.encodings.rotated and feeds_linears(name)
         return ProductRmsNorm(self.weight(name), self.spec.rms_norm_eps, is_folded)
 
-    def activation(self) -> nn.Module:
-        return SigmoidGelu() if self.spec.activation == "gelu_tanh" else super().activation()
+    def activation(self, kind: Activation) -> nn.Module:
+        return SigmoidGelu() if kind == "gelu_tanh" else super().activation(kind)
 
     def quarter_turn(self) -> nn.Module:
         return ProductQuarterTurn(self.spec.head_dim)

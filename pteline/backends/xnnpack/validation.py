@@ -9,7 +9,7 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
-from pteline.evaluation.checks import agrees_in_kl, no_problems
+from pteline.evaluation.checks import agrees_in_kl, in_stock_runner, no_problems
 from pteline.evaluation.ladder import compare, long_prompt, reference_logits, streamed
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements
 from pteline.evaluation.metrics import Scorer, Window, session_logits
@@ -64,7 +64,7 @@ def measure(
             agrees_in_kl("chunked_prefill", f"the simulation after {prompt}", long_parity.score(), long_noise),
             _delegation(program),
             tokenizer_check(reference),
-            _stock_runner(path, reference / TOKENIZER_FILE, checkpoint, session),
+            *([] if spec.encoder else [_stock_runner(path, reference / TOKENIZER_FILE, checkpoint, session)]),
         ],
         program=program,
         answers=_answers(session, checkpoint.tokenizer(), FloatAnswers.read(reference / ANSWERS_FILE)),
@@ -79,13 +79,7 @@ def _delegation(program: ProgramSummary) -> Check:
 
 
 def _stock_runner(path: Path, tokenizer: Path, checkpoint: Checkpoint, session: Session) -> Check:
-    problem = stock_runner_problem(path, tokenizer, session, checkpoint.tokens.stop_ids)
-    return Check(
-        name="stock_runner",
-        passed=problem is None,
-        detail=f"in the stock runner, {problem or 'the file continues a prompt as in the host runtime'}",
-        cause="lower",
-    )
+    return in_stock_runner(stock_runner_problem(path, tokenizer, session, checkpoint.tokens.stop_ids))
 
 
 def _answers(session: Session, tokenizer: Tokenizer, floats: FloatAnswers) -> list[Answer]:

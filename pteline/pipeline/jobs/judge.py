@@ -7,10 +7,11 @@ from pteline.device.results import RESULTS_FILE, DeviceResults
 from pteline.device.tuning import TUNING_FILE, Tuning
 from pteline.evaluation.figures import FIGURES_FILE, gather_figures, latest_release
 from pteline.evaluation.gates import VERDICT_FILE, judge
-from pteline.evaluation.measurements import MEASUREMENTS_FILE, Measurements
+from pteline.evaluation.measurements import MEASUREMENTS_FILE, MEDIA_MEASUREMENTS_FILE, Measurements, MediaMeasurements
 from pteline.evaluation.report import write_reports
 from pteline.model.spec import ModelSpec
 from pteline.quant.allocation import Budget
+from pteline.quant.encodings import Encodings
 from pteline.quant.recipe import Gates
 from pteline.quant.windows import WINDOWS_FILE, Windows, overlap
 from pteline.store.bundle import RECIPE_FILE, Inputs
@@ -36,16 +37,32 @@ def apply_gates(
     options: dict[str, object],
     on_device: Path | None = None,
     tuned: Path | None = None,
+    media_measured: Path | None = None,
+    encoder: Encodings | None = None,
+    encoder_max_kl: float | None = None,
+    shared_media: int = 0,
 ) -> None:
     validation, calibration = (Windows.read(folder / WINDOWS_FILE).windows for folder in (reference, statistics))
     measurements = Measurements.read(measured / MEASUREMENTS_FILE)
+    if media_measured:
+        media = MediaMeasurements.read(media_measured / MEDIA_MEASUREMENTS_FILE)
+        measurements = measurements.model_copy(update={"media": media, "answers": media.answers + measurements.answers})
     (device,) = DeviceResults.read(on_device / RESULTS_FILE).results.values() if on_device else [None]
     tuning = Tuning.read(tuned / TUNING_FILE) if tuned else None
     verdict = judge(
-        measurements, gates, overlap(validation, calibration), budget.max_bytes, stable, device, device_gates, tuning
+        measurements,
+        gates,
+        overlap(validation, calibration),
+        budget.max_bytes,
+        stable,
+        device,
+        device_gates,
+        tuning,
+        encoder_max_kl,
+        shared_media,
     )
     verdict.write(out / VERDICT_FILE)
-    figures = gather_figures(spec, quantized, budget, latest_release(ReleaseStore(releases), inputs, options))
+    figures = gather_figures(spec, quantized, budget, latest_release(ReleaseStore(releases), inputs, options), encoder)
     figures.write(out / FIGURES_FILE)
     write_reports(out, title, verdict, figures, facts)
     if (quantized / RECIPE_FILE).exists():

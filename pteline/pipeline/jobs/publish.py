@@ -8,6 +8,7 @@ from typing import Any
 
 from pteline import __version__
 from pteline.checkpoint.chat import TEMPLATE_FILE
+from pteline.checkpoint.preprocessing import PREPROCESSING_FILE
 from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.errors import GateError
@@ -63,6 +64,8 @@ def publish(
     shutil.copyfile(reference / TOKENIZER_FILE, staging / TOKENIZER_FILE)  # the one that validate checked
     if checkpoint.chat_template is not None:
         (staging / TEMPLATE_FILE).write_text(checkpoint.chat_template, encoding="utf-8")
+    if checkpoint.media:
+        checkpoint.preprocessing.write(staging / PREPROCESSING_FILE)
     checkpoint.check_unchanged()
     files = folder_digests(staging)
     manifest = Manifest(

@@ -1,0 +1,21 @@
+"""What calibrate keeps of the media: the encoder's inputs, and the rows that transformers makes of them."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from pteline.checkpoint.tensor_files import read_tensor
+from pteline.model.decoder import Weights, WithMedia
+
+MEDIA_FILE = "media.safetensors"
+INPUTS = "inputs"  # every tile as bytes, or every chunk as features
+ROWS = "rows"
+FIRST_SOUND = "first_sound"  # its samples, whose features are the first of INPUTS
+
+
+def media_tensor(folder: Path, name: str) -> Tensor:
+    return read_tensor(folder / MEDIA_FILE, name)
+
+
+def with_stored_media(weights: Weights, folder: Path) -> Weights:
+    return WithMedia(weights, media_tensor(folder, ROWS)) if (folder / MEDIA_FILE).exists() else weights
