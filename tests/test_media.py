@@ -16,7 +16,7 @@ from pteline.errors import InputError
 from pteline.media import pictures
 from pteline.media.attachments import attach, encoder_inputs, normalized
 from pteline.media.samples import media_source, with_files
-from tiny import edit_json
+from tiny import edit_json, write_config
 from tiny_media import (
     RATE,
     noisy_picture,
@@ -25,7 +25,6 @@ from tiny_media import (
     save_tiny_with_encoder,
     their_features,
     their_processor,
-    write_config,
 )
 
 CPU = {"backend": "xnnpack"}
@@ -116,7 +115,8 @@ def test_what_is_no_single_readable_picture_is_refused(checkpoint_of, tmp_path, 
 def test_a_long_sound_is_heard_whole_and_48_khz_stereo_as_its_mono_form(checkpoint_of, tmp_path):
     preprocessing, extractor = checkpoint_of("voxtral").preprocessing, their_processor("voxtral")[0]
     soundfile.write(tmp_path / "long.wav", long := noisy_sound(3.2), RATE, "FLOAT")
-    assert (expected := their_features(extractor, long)).shape[0] == 4
+    expected = their_features(extractor, long)
+    assert len(expected) == 4
     torch.testing.assert_close(prepared(tmp_path / "long.wav", preprocessing), expected, atol=1e-3, rtol=0)
 
     def chord(rate, *hertz):

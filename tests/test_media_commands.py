@@ -14,7 +14,8 @@ from pteline.runtime.generation import Sampling
 from pteline.runtime.media_contracts import multimodal_objections
 from pteline.runtime.program import summarize
 from pteline.store.releases import find_bundle
-from tiny_media import new_model, save_media, save_tiny_with_encoder, their_answer, their_inputs, write_config
+from tiny import write_config
+from tiny_media import new_model, save_media, save_tiny_with_encoder, their_answer, their_inputs
 
 CONTEXT = 96
 

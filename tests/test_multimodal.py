@@ -15,7 +15,7 @@ from pteline.media.prompts import Prompter
 from pteline.runtime.media_contracts import runner_objections
 from pteline.runtime.program import summarize
 from pteline.runtime.session import load_program, open_session
-from tiny import snr_db
+from tiny import snr_db, write_config
 from tiny_media import (
     CONFIGS,
     PLACEHOLDER,
@@ -23,7 +23,6 @@ from tiny_media import (
     save_tiny_with_encoder,
     their_answer,
     their_inputs,
-    write_config,
 )
 
 CPU = {"backend": "xnnpack", "quantization": "none", "max_seq_len": 160, "prefill_ar_len": 16}
@@ -139,7 +138,8 @@ def test_the_emulator_follows_transformers_on_two_pictures(kind, recipe, case):
     write_config(case.project.folder, npu=NPU | {"quantization": recipe, "weight_sharing": recipe != "fp16"})
     built = case.project.build_here("validate npu gates" if recipe != "fp16" else "lower npu assembly")
     if recipe != "fp16":
-        assert (verdict := Verdict.read(built["validate npu gates"] / VERDICT_FILE)).passed, verdict.message
+        verdict = Verdict.read(built["validate npu gates"] / VERDICT_FILE)
+        assert verdict.passed, verdict.message
     objections = runner_objections(summarize(built["lower npu assembly"] / "model.pte"))
     assert [name for name, reasons in objections.items() if not reasons] == ["qnn_multimodal_runner"]
     session = open_session(built.get("validate npu twin-assembly", built["lower npu assembly"]) / "model.pte")

@@ -3,9 +3,12 @@
 The residual's first channel, which would hold the mean, is never written. So the NPU's RMS norm is its layer norm.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
+
+import torch
 
 from pteline.backends.qnn.graph import Cut, Ops, cache_names, residual_name
 from pteline.model.encoder import encoder_of
@@ -16,6 +19,10 @@ from pteline.model.spec import ModelSpec, layer_name
 T = TypeVar("T")
 
 PIXELS = "pixels"
+
+_SLOPE = 2 * math.sqrt(2 / math.pi)
+_FACTOR = (0.044715 * _SLOPE) ** (1 / 3)
+_SATURATED = 4.5  # from here on, the sigmoid is 0 or 1 to 16 bits
 
 
 def with_encoders_norms(spec: ModelSpec) -> ModelSpec:
@@ -45,8 +52,19 @@ def _layer(ops: Ops[T], spec: EncoderSpec, index: int, x: T) -> T:
     normed = ops.normalize(f"{attn}.norm", x)
     attended = ops.concat([_head(ops, spec, index, head, normed) for head in range(spec.num_attention_heads)], axis=3)
     x = ops.add(f"{attn}.residual", x, ops.linear(f"{attn}.o_proj", attended, f"{attn}.o_proj"))
-    inner = ops.gelu(f"{mlp}.gelu", ops.linear(f"{mlp}.up_proj", ops.normalize(f"{mlp}.norm", x), f"{mlp}.up_proj"))
+    inner = _gelu(ops, mlp, ops.linear(f"{mlp}.up_proj", ops.normalize(f"{mlp}.norm", x), f"{mlp}.up_proj"))
     return ops.add(residual_name(index + 1), x, ops.linear(f"{mlp}.down_proj", inner, f"{mlp}.down_proj"))
+
+
+def _gelu(ops: Ops[T], mlp: str, x: T) -> T:
+    """The tanh form, as x sigmoid(y (y² + c)).
+
+    The NPU's own operator is off by up to 0.002, alike in every channel. In SmolVLM that sums to 7% of an embedding.
+    """
+    y = ops.saturate(f"{mlp}.scaled", x, _FACTOR, _FACTOR * _SATURATED)
+    constant = ops.rows(f"{mlp}.constant", torch.tensor([[_SLOPE / _FACTOR]]), None)
+    cubic = ops.multiply(f"{mlp}.cubic", y, ops.add(f"{mlp}.shifted", ops.multiply(f"{mlp}.square", y, y), constant))
+    return ops.multiply(f"{mlp}.gelu", x, ops.sigmoid(f"{mlp}.sigmoid", cubic))
 
 
 def _head(ops: Ops[T], spec: EncoderSpec, index: int, head: int, x: T) -> T:

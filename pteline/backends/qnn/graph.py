@@ -67,6 +67,9 @@ class Ops(Protocol[T]):
     def scale(self, name: str, x: T, factors: Tensor) -> T:
         """Times a constant: one for each channel, or one for all."""
 
+    def saturate(self, name: str, x: T, factor: float, reach: float) -> T:
+        """Times a constant. What then lies beyond `reach` may be cut off, anywhere from there on."""
+
     def hide(self, mask: T, positions: T | None, limits: Tensor) -> T:
         """Hides a column from a token whose position has reached the limit. Without positions, all are 0."""
 

@@ -141,6 +141,9 @@ class Recorder:
         own = grid and StaticEncoding.spanning(float(factors.min()), float(factors.max()), grid.bits, 1e-20)
         return self.multiply(name, x, _constant(factors.view(1, 1, 1, -1), own))
 
+    def saturate(self, name: str, x: Wire, factor: float, reach: float) -> Wire:
+        return self.scale(name, x, torch.tensor([factor]))  # the end of its range cuts it off
+
     def hide(self, mask: Wire, positions: Wire | None, limits: Tensor) -> Wire:
         if positions is None:
             seen = Wire(mask.shape, data=(limits > 0).numpy(), is_flag=True)

@@ -81,6 +81,9 @@ class Simulator:
     def scale(self, name: str, x: Tensor, factors: Tensor) -> Tensor:
         return self.round(name, x * factors)
 
+    def saturate(self, name: str, x: Tensor, factor: float, reach: float) -> Tensor:
+        return self.round(name, (x * factor).clamp_(-reach, reach))
+
     def hide(self, mask: Tensor, positions: Tensor | None, limits: Tensor) -> Tensor:
         reached = limits <= (0 if positions is None else positions.view(-1, 1))
         return self.round(MASK, mask.masked_fill(reached, HIDDEN))
