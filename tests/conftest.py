@@ -11,7 +11,10 @@ from hypothesis import settings
 
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "PTELINE_", "QNN_", "AWS_"))]:
     del os.environ[name]
-os.environ.update(AWS_EC2_METADATA_DISABLED="true", DVC_NO_ANALYTICS="1", DO_NOT_TRACK="1")
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true", DVC_NO_ANALYTICS="1", DO_NOT_TRACK="1", OPENVINO_TELEMETRY_OPTOUT="1"
+)
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so that OpenVINO computes in float32 on every machine
 os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull, AWS_DEFAULT_REGION="us-east-1")
 os.environ.update(dict.fromkeys(["NO_PROXY", "no_proxy"], f"127.0.0.1,{os.environ.get('NO_PROXY', '')}"))
 # A shell starts background jobs with SIGINT ignored, and their children would inherit that.

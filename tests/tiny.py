@@ -64,6 +64,10 @@ def save_tiny(folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=
     randomize(model, 0.0 if "gemma" in model_type else 1.0).to(dtype).save_pretrained(
         folder, max_shard_size=max_shard_size
     )
+    return save_tokenizer(folder, adds_bos)
+
+
+def save_tokenizer(folder, adds_bos=False):
     tokenizer = Tokenizer.from_str(tokenizer_json())
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
@@ -71,6 +75,17 @@ def save_tiny(folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def write_config(folder, **targets):
+    config = {
+        "name": "tiny",
+        "model": {"source": "./checkpoint"},
+        "calibration": {"tokens": 1024},
+        "validation": {"max_kl": 9, "max_ppl_ratio": 99},
+        "targets": targets,
+    }
+    (folder / "pteline.yaml").write_text(json.dumps(config))
 
 
 def load_model(folder):

@@ -1,7 +1,6 @@
 """Tiny random models with an encoder, saved with their processors by transformers, and what it computes for them."""
 
 import copy
-import json
 
 import numpy
 import soundfile
@@ -87,17 +86,6 @@ def save_tiny_with_encoder(folder, kind):
     for part in their_processor(kind)[::-1]:
         part.save_pretrained(folder)
     return model
-
-
-def write_config(folder, **targets):
-    config = {
-        "name": "tiny",
-        "model": {"source": "./checkpoint"},
-        "calibration": {"tokens": 1024},
-        "validation": {"max_kl": 9, "max_ppl_ratio": 99},
-        "targets": targets,
-    }
-    (folder / "pteline.yaml").write_text(json.dumps(config))
 
 
 def noisy_picture(width, height, seed=0):

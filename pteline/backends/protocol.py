@@ -29,6 +29,7 @@ class TargetOptions(DeviceGates):
     backend: str
     quantization: str
     encoder_quantization: str | None = None
+    attention: Annotated[Literal["fixed", "paged"] | None, AnyCase] = None  # None is paged only for a traced model
     effort: Annotated[Effort, AnyCase] = "default"
     max_size_mb: PositiveFloat | None = None
     max_seq_len: int | None = Field(default=None, ge=8)
@@ -77,6 +78,10 @@ class TargetOptions(DeviceGates):
         return self.max_seq_len or DEFAULT_CONTEXT
 
     @property
+    def cache_tokens(self) -> int:
+        return self.context
+
+    @property
     def chunk(self) -> int:
         return self.prefill_ar_len if isinstance(self.prefill_ar_len, int) else min(DEFAULT_CHUNK, self.context // 2)
 
@@ -99,6 +104,7 @@ class Job:
 
     function: str
     settings: Mapping[str, Any]
+    takes_checkpoint: bool = False
 
 
 @dataclass(frozen=True)
@@ -161,7 +167,7 @@ class Backend(Protocol[Options]):
     def shard_blocks(self, spec: ModelSpec, layers: range) -> list[str]:
         """The blocks whose weights lowering these layers reads."""
 
-    def lower_job(self, options: Options) -> Job:
+    def lower_job(self, options: Options, spec: ModelSpec) -> Job:
         """Called with `out`, `spec`, `shard` (a folder of quantized blocks) and the tool versions."""
 
     def assemble_job(self, options: Options) -> Job:
@@ -174,7 +180,10 @@ class Backend(Protocol[Options]):
         """If the host cannot run this build, the nearest one that it can."""
 
     def measure_job(self, options: Options) -> Job:
-        """Called with `out`, `checkpoint`, `reference`, `quantized`, `model` and any `twin`. Writes `Measurements`."""
+        """Called with `out`, `checkpoint`, `reference`, `quantized`, `model` and any `twin`. Writes `Measurements`.
+
+        For a traced model, also with `traced`, the folder of its float graph.
+        """
 
     def runner(self, options: Options, checkpoint: "Checkpoint") -> Runner:
         """The stock runner that loads the result."""

@@ -3,8 +3,11 @@
 These files leave out whatever equals a default, so transformers fills them in.
 """
 
+import contextlib
 import copy
+import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +33,21 @@ _ACTIVATIONS: dict[str, Activation] = {
 _WHISPER_STRIDE, _WHISPER_EPS = 2, 1e-5
 
 
-def transformers_config(content: dict[str, Any]) -> Any:
-    from transformers import AutoConfig, logging
+@contextlib.contextmanager
+def quiet_imports() -> Iterator[None]:
+    """Transformers' models and processors import torchao, which complains of kernels for GPUs."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
-    logging.set_verbosity_error()
-    return AutoConfig.for_model(**_without_code(copy.deepcopy(content)))
+
+def transformers_config(content: dict[str, Any]) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    return transformers.AutoConfig.for_model(**_without_code(copy.deepcopy(content)))
 
 
 def split_config(content: dict[str, Any], path: Path) -> tuple[dict[str, Any], EncoderSpec]:

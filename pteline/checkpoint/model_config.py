@@ -11,6 +11,7 @@ from pteline.checkpoint import families
 from pteline.checkpoint.base_config import BaseConfig
 from pteline.checkpoint.encoder_config import MEDIA_FAMILIES, split_config
 from pteline.checkpoint.rope_config import RopeConfig, read_rope
+from pteline.checkpoint.traced import is_decoder, traced_spec
 from pteline.documents import describe_problems, refuse
 from pteline.errors import InputError
 from pteline.model.spec import Attention, ModelSpec
@@ -51,6 +52,11 @@ _NEUTRAL: dict[str, object] = {
 def spec_of(content: dict[str, Any], path: Path) -> ModelSpec:
     if content.get("quantization_config") or content.get("quantization"):
         raise InputError(f"{path}: this checkpoint is already quantized. Use the float checkpoint that it came from.")
+    if content.get("model_type") not in (*FAMILIES, *MEDIA_FAMILIES):
+        _check_no_code(content, path, is_known := is_decoder(content.get("model_type")))
+        if is_known:
+            _check_dense(content, path)
+            return traced_spec(content, path)
     if content.get("model_type") not in MEDIA_FAMILIES:
         return _decoder_of(content, path)
     text, encoder = split_config(content, path)
@@ -84,13 +90,13 @@ def _decoder_of(content: dict[str, Any], path: Path) -> ModelSpec:
 
 def _family_of(content: dict[str, Any], path: Path) -> type[BaseConfig]:
     model_type = content.get("model_type")
-    if field := next((field for field in _EXPERT_FIELDS if content.get(field)), None):
-        raise InputError(
-            f"{path}: this is a mixture of experts ({field}), which pteline cannot export. Use a dense model."
-        )
+    _check_dense(content, path)
     if model_type not in FAMILIES:
         known = ", ".join([*FAMILIES, *MEDIA_FAMILIES])
-        raise InputError(f"{path}: model_type is {model_type!r}. pteline exports these: {known}.")
+        raise InputError(
+            f"{path}: model_type is {model_type!r}. pteline exports these: {known}; and it traces transformers' other "
+            "decoders of text."
+        )
     family: type[BaseConfig] = import_module(f"{families.__name__}.{model_type}").Config
     for field, value in content.items():
         is_windowed = field == "layer_types" and isinstance(value, list) and any(v != "full_attention" for v in value)
@@ -99,10 +105,24 @@ def _family_of(content: dict[str, Any], path: Path) -> type[BaseConfig]:
                 f"{path}: {field} is set, but pteline does not implement it for {model_type}. "
                 "Remove it if the model was trained without it."
             )
-    own_code = isinstance(content.get("auto_map"), dict) and content["auto_map"].get("AutoModelForCausalLM")
-    if own_code and not str(own_code).lower().endswith(f".{model_type.removesuffix('_text')}forcausallm"):
+    _check_no_code(content, path, is_known=True)
+    return family
+
+
+def _check_dense(content: dict[str, Any], path: Path) -> None:
+    if field := next((field for field in _EXPERT_FIELDS if content.get(field)), None):
+        raise InputError(
+            f"{path}: this is a mixture of experts ({field}), which pteline cannot export. Use a dense model."
+        )
+
+
+def _check_no_code(content: dict[str, Any], path: Path, is_known: bool) -> None:
+    model_type, named = str(content.get("model_type")), content.get("auto_map")
+    if not (own_code := isinstance(named, dict) and named.get("AutoModelForCausalLM")):
+        return
+    if not (is_known and str(own_code).lower().endswith(f".{model_type.removesuffix('_text')}forcausallm")):
+        fix = f"Remove auto_map if transformers' {model_type} computes the same."
         raise InputError(
             f"{path}: auto_map names the model's own code ({own_code}), which pteline never runs. "
-            f"Remove auto_map if transformers' {model_type} computes the same."
+            + (fix if is_known else f"{model_type} needs that remote code, so use a model that transformers has.")
         )
-    return family

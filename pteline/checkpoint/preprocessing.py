@@ -1,11 +1,11 @@
 """How a model's own processor prepares a medium, as a record that travels in the bundle."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt
 
+from pteline.checkpoint.encoder_config import quiet_imports
 from pteline.documents import read_json
 from pteline.errors import InputError
 from pteline.model.encoder_spec import NOUNS, EncoderSpec, Medium
@@ -87,11 +87,8 @@ def their_processor(settings: dict[str, Any], origin: object = "the processor") 
     if name not in (known := (*_PICTURE_PROCESSORS, _SOUND_PROCESSOR)):
         raise InputError(f"{origin} is for the processor {name}. pteline follows these: {', '.join(known)}.")
     given = {key: value for key, value in settings.items() if key not in (*_TYPE_KEYS, "auto_map", "processor_class")}
-    logging.disable(logging.WARNING)  # the class imports torchao, which complains of kernels for GPUs
-    try:
+    with quiet_imports():
         return getattr(transformers, name if name == _SOUND_PROCESSOR else f"{name}Pil")(**given)
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def preprocessing_of(settings: dict[str, Any], path: Path, spec: EncoderSpec) -> Preprocessing:

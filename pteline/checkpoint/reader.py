@@ -18,6 +18,7 @@ from pteline.checkpoint.tensor_files import Entry
 from pteline.checkpoint.tensor_index import Found, checked, find_tensors
 from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings, make_portable
 from pteline.checkpoint.tokenizer_files import kind_of, source_json
+from pteline.checkpoint.traced import checked_for_tracing, their_model
 from pteline.documents import read_json
 from pteline.errors import InputError
 from pteline.files import file_digest, has_digest, value_digest
@@ -57,6 +58,11 @@ class Checkpoint(Record):
         from pteline.checkpoint.weights import LazyWeights
 
         return LazyWeights(self.paths, self.tensors)
+
+    def their_model(self) -> Any:
+        """Of a traced checkpoint, whole."""
+        weights = self.their_weights()
+        return their_model(self.config, {name: weights[name] for name in self.tensors})
 
     def weights(self) -> "Weights":
         from pteline.checkpoint.folding import FoldedWeights
@@ -128,7 +134,11 @@ def _read_model(layout: Layout) -> tuple[dict[str, Any], dict[str, Found], Mappi
         spec = spec_of(config, origin)
     else:
         spec = spec_of(config := read_json(origin), origin)
-        found = find_tensors(layout.weights)
+        found = find_tensors(layout.weights, renames=not spec.traced)
+    if spec.traced and layout.adapter:
+        raise InputError(f"{layout.adapter}: pteline merges no adapter into {spec.model_type}. Use merge_and_unload().")
+    if spec.traced:
+        return config, checked_for_tracing(found, config, layout.weights), {}
     found = checked(found, spec, layout.weights, origin)
     if layout.adapter:
         adapter = read_adapter(layout.adapter, found)

@@ -48,13 +48,14 @@ def unwrapped(name: str) -> str:
     return _WRAPPING.sub("", name)
 
 
-def find_tensors(weights: Path) -> dict[str, Found]:
+def find_tensors(weights: Path, renames: bool = True) -> dict[str, Found]:
     """`weights` is a file of tensors in the layout of transformers, or the index of several."""
     found: dict[str, Found] = {}
     for path in _shards(weights) if weights.name.endswith(".index.json") else [weights]:
         for stored_name, entry in entries_in(path).items():
             # A model that was saved without its head lacks the prefix.
             name = re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", shared_name(unwrapped(stored_name)))
+            name = name if renames else unwrapped(stored_name)
             if name in found and not found[name].pieces[0].equals(entry):
                 raise InputError(f"{path} and {found[name].pieces[0].path} differ on {name}. Save the model again.")
             found[name] = Found((entry,))

@@ -20,6 +20,7 @@ from pteline.media.prompts import Prompt, Prompter, check_fits
 from pteline.model.encoder_spec import NOUNS, Medium
 from pteline.process.progress import report_text
 from pteline.records import Record
+from pteline.runtime.batching import Batcher, PoolUse
 from pteline.runtime.generation import Output, Sampling, generate
 from pteline.runtime.media_contracts import check_multimodal
 from pteline.runtime.program import summarize
@@ -27,6 +28,7 @@ from pteline.runtime.program import summarize
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from pteline.runtime.paged import PagedModel
     from pteline.runtime.session import Session
 
 
@@ -54,6 +56,7 @@ class Generated(Record):
     load_seconds: float
     longest_stock_prompt: int
     notes: list[str] = []
+    pool: PoolUse | None = None  # where several conversations shared a paged cache
 
 
 def answer_from_bundle(file: OwnFile, prompting: Prompting, sampling: Sampling) -> Generated:
@@ -94,6 +97,7 @@ def _answer(
     inputs = {each.path: encoder_inputs(each, preprocessing) for each in attachments if preprocessing}
 
     from pteline.runtime.kernels import load_kernels
+    from pteline.runtime.paged import PagedModel
     from pteline.runtime.session import open_session
 
     load_kernels()
@@ -104,12 +108,36 @@ def _answer(
     load_seconds = time.perf_counter() - started
     if attachments and medium and session.encoder is None:
         raise InputError(f"{model} has no encoder for {NOUNS[medium]}s. Leave --{medium} out, or export it with one.")
+    if isinstance(session, PagedModel) and len(conversations) > 1:
+        return _answer_together(
+            session, tokenizer, [first.tokens for first, *_ in conversations], sampling, load_seconds
+        )
     answers = (_converse(session, tokenizer, preprocessing, prompts, inputs, sampling) for prompts in conversations)
     return Generated(
         outputs=[output for outputs in answers for output in outputs],
         load_seconds=load_seconds,
         longest_stock_prompt=session.longest_stock_prompt,
         notes=[each.note for each in attachments if each.note],
+    )
+
+
+def _answer_together(
+    model: "PagedModel", tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling, load_seconds: float
+) -> Generated:
+    batcher = Batcher(model)
+    outputs, use = batcher.answer(tokenizer, prompts, sampling), batcher.use
+    report_text("".join(f"{output.text}\n" for output in outputs))
+    full = (
+        f"The cache's pool of {use.blocks} blocks of {use.block_size} tokens was full, so {use.waited} of the "
+        f"{len(prompts)} conversations had to wait. The answers are whole. Export with a larger kv_pool_tokens to run "
+        "more at once."
+    )
+    return Generated(
+        outputs=outputs,
+        load_seconds=load_seconds,
+        longest_stock_prompt=model.longest_stock_prompt,
+        notes=[full] if use.waited else [],
+        pool=use,
     )
 
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from pteline.backends import BACKENDS
+from pteline.backends import BACKENDS, check_runnable
 from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.source import ModelSource, is_unpulled
 from pteline.cli.isolated import run_isolated
@@ -81,6 +81,8 @@ def _subject(path: Path, source: str | None, workspace: Path) -> tuple[Subject, 
     if function := BACKENDS[options["backend"]].simulate_function:
         quantized = _quantized_weights(bundle, workspace)
         simulation = Simulation(function=function, quantized=quantized, context=options["max_seq_len"])
+    else:
+        check_runnable(bundle.manifest)
     return Subject(model=bundle.folder / MODEL_FILE, simulation=simulation), checkpoint
 
 

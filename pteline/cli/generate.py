@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pteline.backends import BACKENDS
+from pteline.backends import BACKENDS, check_runnable
 from pteline.checkpoint.source import absolute_source, fetch
 from pteline.cli.answering import Generated, OwnFile, Prompting, answer_from_bare_file, answer_from_bundle
 from pteline.cli.isolated import run_isolated
@@ -56,7 +56,7 @@ def _own_file(terminal: Terminal, workspace: Path, path: Path, prompting: Prompt
     options = bundle.manifest.options
     backend = BACKENDS[options["backend"]]
     _check_flags(prompting, options)
-    backend.tool_versions()  # refuses a machine that lacks the tools
+    check_runnable(bundle.manifest)
     model = _runnable_model(bundle, workspace)
     if backend.simulate_function and not terminal.as_json:
         twin = " a twin without shared weights" if model.parent != bundle.folder else ""

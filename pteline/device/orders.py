@@ -9,7 +9,7 @@ from pydantic import Field
 from pteline.device.options import HOST, DeviceChoice
 from pteline.files import file_digest
 from pteline.records import Record, Stored
-from pteline.store.bundle import Runner
+from pteline.store.bundle import EXACT_TOOLS, Runner
 
 
 class File(Record):
@@ -91,7 +91,9 @@ def mismatch(order: Need, offer: Offer) -> str | None:
     if runner.architecture and not order.is_emulated and runner.architecture not in offer.architectures:
         return f"its lab's SDK has no libraries for HTP v{runner.architecture}"
     for tool, version in order.tools.items():
-        if _release(offer.tools.get(tool, "")) < _release(version):  # a later one loads an earlier one's files
+        theirs = offer.tools.get(tool, "")
+        # Of other tools, a later one loads an earlier one's files.
+        if theirs != version if tool in EXACT_TOOLS else _release(theirs) < _release(version):
             return f"its lab's {tool} is {offer.tools.get(tool, 'missing')}, and the file was built with {version}"
     return None
 

@@ -15,14 +15,20 @@ def at_most(name: str, what: str, value: float, limit: float, cause: str) -> Che
     return Check(name=name, passed=value <= limit, detail=f"{what} is {value:.4g}, and may be {limit:.4g}", cause=cause)
 
 
-def logits_match(name: str, other: str, score: Score, cause: str) -> Check:
-    return at_most(name, f"the largest logit difference from {other}", score.max_logit_error, MAX_LOGIT_ERROR, cause)
+def logit_limit(float32_error: float) -> float:
+    """`float32_error` is how far transformers in float32 is from itself in float64. Nothing can be held closer."""
+    return max(MAX_LOGIT_ERROR, ROUNDING_MARGIN * float32_error)
 
 
-def agrees_in_kl(name: str, other: str, score: Score, rounding_kl: float | None) -> Check:
+def logits_match(name: str, other: str, score: Score, cause: str, float32_error: float = 0.0) -> Check:
+    what = f"the largest logit difference from {other}"
+    return at_most(name, what, score.max_logit_error, logit_limit(float32_error), cause)
+
+
+def agrees_in_kl(name: str, other: str, score: Score, rounding_kl: float | None, float32_error: float = 0.0) -> Check:
     """`rounding_kl` is how far rounding the activations moves the simulation itself; None if none is rounded."""
     if rounding_kl is None:
-        return logits_match(name, other, score, "lower")
+        return logits_match(name, other, score, "lower", float32_error)
     return at_most(name, f"KL to {other}", score.kl, ROUNDING_MARGIN * rounding_kl, "lower")
 
 

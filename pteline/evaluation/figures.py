@@ -53,7 +53,7 @@ def gather_figures(
     for name, parts in encodings.blocks(spec).items():
         precision, sizes = {}, Counter[str]()
         for part in parts:
-            if part.kind != "norm":
+            if part.kind in ("embedding", "linear"):
                 precision[part.name.rpartition(".")[2]] = encodings.describe(part)
             sizes[encodings.describe(part)] += encodings.stored_bytes(part)
         error = errors[name] ** 0.5 if name in errors else None

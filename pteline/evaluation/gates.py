@@ -3,7 +3,7 @@
 from pteline.device.options import DeviceGates
 from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
-from pteline.evaluation.checks import at_most, logits_match
+from pteline.evaluation.checks import MAX_LOGIT_ERROR, at_most, logit_limit, logits_match
 from pteline.evaluation.device_rung import device_rung, device_warnings
 from pteline.evaluation.measurements import Check, Measurements, MediaMeasurements, Rung, Score
 from pteline.model.encoder_spec import NOUNS
@@ -63,7 +63,7 @@ def judge(
     if max_bytes:
         size = measured.program.size_bytes / 1e6
         checks = [*checks, at_most("max_size_mb", "the size in MB (max_size_mb)", size, max_bytes / 1e6, "size")]
-    parity = [logits_match("float_parity", "transformers", measured.float_graph, "checkpoint")]
+    parity = [logits_match("float_parity", "transformers", measured.float_graph, "checkpoint", measured.float32_error)]
     if media := measured.media:
         other = f"transformers on answers about {NOUNS[media.medium]}s"
         parity.append(logits_match("media_float_parity", other, media.float_graph, "checkpoint"))
@@ -90,7 +90,7 @@ def judge(
         f"{overlap:.0%} of the validation text is in the calibration text too, so the scores are better than other "
         "text would give. Validate on text that calibration never saw."
     )
-    warnings = [flattered] if overlap > _HARMLESS_OVERLAP else []
+    warnings = measured.warnings + [flattered] * (overlap > _HARMLESS_OVERLAP)
     if media and shared_media:
         warnings.append(
             f"{shared_media} of the validation {NOUNS[media.medium]}s are in the calibration data too, so the scores "
@@ -98,6 +98,11 @@ def judge(
         )
     if stable and not stable.is_comparable:
         warnings.append(f"Stable, version {stable.version}, was validated on other text, so no margin was applied.")
+    if logit_limit(measured.float32_error) > MAX_LOGIT_ERROR:
+        warnings.append(
+            f"In float32, transformers' own logits for this model are up to {measured.float32_error:.2g} from those in "
+            f"float64, so logits are held to {logit_limit(measured.float32_error):.2g} and not to {MAX_LOGIT_ERROR}."
+        )
     warnings += [] if cause else device_warnings(device, device_gates, tuning)
     return Verdict(
         passed=not cause,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import cycle, islice
 
+import torch
 from torch import Tensor
 
 from pteline.checkpoint.reader import Checkpoint
@@ -10,6 +11,8 @@ from pteline.evaluation.measurements import Score
 from pteline.evaluation.metrics import Scorer, Window
 from pteline.evaluation.reference import reference_head
 from pteline.model.decoder import Head, Parts, final_residuals
+from pteline.model.graph import Graph
+from pteline.model.graph_runner import GraphRunner, window_inputs
 
 _LONG_PROMPT_SCORED = 32
 
@@ -20,6 +23,16 @@ LogitsOf = Callable[[int], Tensor]
 def streamed(parts: Parts, windows: list[Window]) -> LogitsOf:
     residuals, head = final_residuals(parts, [window.tokens for window in windows]), Head(parts)
     return lambda index: head(residuals[index][windows[index].scored])
+
+
+def graph_logits(graph: Graph, parts: Parts, windows: list[Window]) -> LogitsOf:
+    runner = GraphRunner(graph, parts)
+
+    def logits_of(index: int) -> Tensor:
+        window = windows[index]
+        return runner(*window_inputs([window.tokens[:-1]]), torch.arange(window.first, len(window.tokens) - 1))
+
+    return logits_of
 
 
 def reference_logits(checkpoint: Checkpoint, states: list[Tensor], windows: list[Window]) -> LogitsOf:

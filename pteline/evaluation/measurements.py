@@ -109,6 +109,8 @@ class Measurements(Stored):
     program: ProgramSummary
     answers: list[Answer]
     notes: list[str] = []
+    warnings: list[str] = []
+    float32_error: float = 0.0  # transformers' own, measured only where it could matter
     media: MediaMeasurements | None = None
 
     @property

@@ -78,9 +78,9 @@ def _size_against_kl(figures: Figures, measured: Measurements) -> Any:
             markersize=11,
             fillstyle="none",
         )
-    if earlier and earlier.is_comparable:
+    if earlier and earlier.is_comparable and not measured.media:
         draw([earlier.size_bytes], [earlier.quality.kl], "C7s", f"version {earlier.version}, measured")
-    draw([measured.program.size_bytes], [measured.quality.kl], "C1D", "this file, measured")
+    draw([measured.program.size_bytes], [measured.on_text.kl], "C1D", "this file, measured")
     axes.set_yscale("log")
     axes.yaxis.set(
         major_locator=LogLocator(subs=(1, 3)),

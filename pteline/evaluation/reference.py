@@ -1,6 +1,7 @@
 """The first rung: the checkpoint in transformers' own code, in float32, with one layer in memory at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from pteline.checkpoint.encoder_config import transformers_config
 from pteline.checkpoint.names import THEIR_HEAD
 from pteline.checkpoint.reader import Checkpoint
+from pteline.evaluation.whole_reference import WholeModel
 from pteline.model.decoder import Linear, SoftCap, Weights, with_media
 from pteline.quant.windows import WINDOWS_FILE, Windows
 
@@ -25,6 +27,8 @@ def reference_states(
     rows: Tensor | None = None,
 ) -> list[Tensor]:
     """For each window, the head's input [tokens, hidden]: far smaller than the logits that follow from it."""
+    if checkpoint.spec.traced:
+        return WholeModel(checkpoint).states(windows, on_layer)
     model = _streamed_model(checkpoint, on_layer)
     # Padding at the end cannot reach earlier positions.
     longest = max(map(len, windows))
@@ -42,6 +46,8 @@ def greedy_answers(
     rows: Tensor | None = None,
 ) -> list[list[int]]:
     """Up to `count` tokens for each prompt, without the stop token. They go together, since each step reads it all."""
+    if checkpoint.spec.traced:
+        return list(map(partial(WholeModel(checkpoint).answer, count=count, stop_texts=stop_texts), prompts))
     model, head, tokenizer = _streamed_model(checkpoint), reference_head(checkpoint), checkpoint.tokenizer()
     longest, cache = max(map(len, prompts)), None
     tokens = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
@@ -108,6 +114,8 @@ def read_reference(folder: Path) -> tuple[list[list[int]], list[Tensor]]:
 
 
 def reference_head(checkpoint: Checkpoint) -> Callable[[Tensor], Tensor]:
+    if checkpoint.spec.traced:
+        return WholeModel(checkpoint).head
     spec, head = checkpoint.spec, Linear(checkpoint.their_weights()[THEIR_HEAD].float())
     cap = SoftCap(spec.final_logit_softcapping) if spec.final_logit_softcapping else nn.Identity()
     return lambda states: cap(head(states) / spec.logits_scaling)

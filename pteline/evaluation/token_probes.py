@@ -48,8 +48,12 @@ def write_probes(out: Path, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Non
     (out / TOKENIZER_FILE).write_text(tokenizer.json_text, encoding="utf-8")
 
 
+def read_probes(reference: Path) -> list[Probe]:
+    return Probes.read(reference / _PROBES_FILE).probes
+
+
 def tokenizer_check(reference: Path) -> Check:
-    probes, problems = Probes.read(reference / _PROBES_FILE).probes, []
+    probes, problems = read_probes(reference), []
     try:
         actual = stock_token_ids(reference / TOKENIZER_FILE, [(probe.text, probe.starts_a_text) for probe in probes])
     except RuntimeError as error:

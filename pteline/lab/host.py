@@ -28,7 +28,9 @@ def host_offer(lab: str) -> Offer:
     machine = f"{HOST} {socket.gethostname()} {_text('/etc/machine-id').strip()[:8]}"
     name = re.search(r"^model name\s*: (.+)", _text("/proc/cpuinfo"), re.MULTILINE)
     product = f"{name[1] if name else platform.machine()}, {psutil.cpu_count()} threads"
-    return Offer(lab=lab, serial=HOST, identity=machine, product=product, runners=runners, tools=tools)
+    return Offer(
+        lab=lab, serial=HOST, identity=machine, product=product, runners=list(dict.fromkeys(runners)), tools=tools
+    )
 
 
 def run_on_host(order: Order, files: Mapping[str, Path], cool_seconds: float) -> dict[str, Trial]:

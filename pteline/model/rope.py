@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pteline.model.spec import Rope
+from pteline.model.spec import ModelSpec, Rope
 
 
 def frequencies(rope: Rope | None, head_dim: int) -> Tensor:
@@ -44,6 +44,21 @@ def cos_sin(channel_frequencies: Tensor, positions: Tensor) -> tuple[Tensor, Ten
     """Two tables shaped [1, positions, 1, head_dim]."""
     angles = positions.to(torch.float32).view(1, -1, 1, 1) * channel_frequencies
     return angles.cos(), angles.sin()
+
+
+class Angles(nn.Module):
+    """Each layer's two tables. Computing them, not looking them up, leaves no table for a position to overrun."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        ropes = list(dict.fromkeys(layer.rope for layer in spec.attention))
+        self.numbers = [ropes.index(layer.rope) for layer in spec.attention]
+        for number, rope in enumerate(ropes):
+            self.register_buffer(f"frequencies_{number}", frequencies(rope, spec.head_dim))
+
+    def forward(self, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        tables = [cos_sin(each, positions) for each in self.buffers()]
+        return [tables[number] for number in self.numbers]
 
 
 class QuarterTurn(nn.Module):

@@ -47,6 +47,20 @@ class Attention(Record):
         return self.window if self.window and self.window < context else None
 
 
+@dataclass(frozen=True)
+class Part:
+    """One thing with a weight. Its tensors are `<name>.weight` and, if it has one, `<name>.bias`."""
+
+    name: str
+    kind: Literal["embedding", "linear", "norm", "constant"]
+    shape: tuple[int, ...]
+    has_bias: bool = False
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
 class ModelSpec(Record):
     """Fields keep Hugging Face's names where it has one."""
 
@@ -78,6 +92,8 @@ class ModelSpec(Record):
     attention_multiplier: float | None = None
     logits_scaling: float = 1.0
     encoder: Annotated[EncoderSpec | None, UnlessNone] = None
+    # The blocks of a model that is traced from transformers. The sizes above then serve only for estimates.
+    traced: Annotated[dict[str, list[Part]] | None, UnlessNone] = None
 
     @property
     def longest_context(self) -> int:
@@ -87,20 +103,6 @@ class ModelSpec(Record):
     def smallest_window(self, context: int) -> int | None:
         """Of those that hide anything in this context."""
         return min(filter(None, (layer.window_within(context) for layer in self.attention)), default=None)
-
-
-@dataclass(frozen=True)
-class Part:
-    """One thing with a weight. Its tensors are `<name>.weight` and, if it has one, `<name>.bias`."""
-
-    name: str
-    kind: Literal["embedding", "linear", "norm", "constant"]
-    shape: tuple[int, ...]
-    has_bias: bool = False
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
 
 
 def feeds_linears(name: str) -> bool:
@@ -132,6 +134,8 @@ def layer_parts(spec: ModelSpec, index: int) -> list[Part]:
 
 def blocks(spec: ModelSpec) -> dict[str, list[Part]]:
     """The units that are loaded one at a time: the embedding, each layer, and the head with its norm."""
+    if spec.traced:
+        return {name: list(parts) for name, parts in spec.traced.items()}
     table = (spec.vocab_size, spec.hidden_size)
     return {
         EMBEDDING: [Part(EMBEDDING, "embedding", table)],

@@ -7,6 +7,7 @@ from functools import partial
 from pteline.backends.protocol import TargetOptions
 from pteline.errors import PtelineError
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
+from pteline.model.spec import all_parts
 from pteline.pipeline.device_steps import device_steps, is_chosen, tuning_steps
 from pteline.pipeline.jobs.publish import RECEIPT_FILE
 from pteline.pipeline.lowering_steps import lowering_steps, twin_steps
@@ -15,7 +16,7 @@ from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import JOBS, Step
 from pteline.quant.methods import SENSITIVITY_TOKENS, TOKENS
 from pteline.store.artifacts import Artifact
-from pteline.store.bundle import Inputs
+from pteline.store.bundle import OWN_RUNNER, Inputs
 from pteline.store.margins import Margins, baseline_of
 from pteline.store.publishing import Receipt, still_stands
 
@@ -63,6 +64,18 @@ def _shared_steps(request: Request, samples: dict[str, Step]) -> tuple[Step, Ste
         * checkpoint.spec.hidden_size
         * checkpoint.spec.num_hidden_layers,
     )
+    if checkpoint.spec.traced:
+        context = min(max(each.context for each in request.config.targets.values()), checkpoint.spec.longest_context)
+        settings = {
+            "checkpoint": checkpoint,
+            "calibration_text": request.calibration,
+            "tokens": tokens,
+            "context": context,
+        }
+        size = 4 * sum(part.size for part in all_parts(checkpoint.spec))
+        statistics = replace(
+            statistics, piece="graph", function=f"{JOBS}.trace:trace_model", settings=settings, disk_bytes=size
+        )
     reference = Step(
         stage="calibrate",
         piece="reference",
@@ -75,17 +88,18 @@ def _shared_steps(request: Request, samples: dict[str, Step]) -> tuple[Step, Ste
 
 
 def _quantize_step(request: Request, target: Target, statistics: Step) -> Step:
+    is_traced = bool(request.checkpoint.spec.traced)
+    sizing = {"choices": target.choices, "size_limit": target.budget if target.budget.max_bytes else None}
     return Step(
         stage="quantize",
         piece="",
         target=target.name,
-        function=target.backend.quantize_function,
+        function="pteline.quant.graph_quantizer:quantize_graph" if is_traced else target.backend.quantize_function,
         settings={
             "checkpoint": request.checkpoint,
             "encodings": target.encodings,
             "methods": request.methods(target),
-            "choices": target.choices,
-            "size_limit": target.budget if target.budget.max_bytes else None,
+            **({} if is_traced else sizing),
         },
         needs={"statistics": statistics},
         uses_all_cores=True,
@@ -117,13 +131,14 @@ def _release_steps(
     yield from (twin := twin_steps(request, target, quantized, lowering, new, lowered_encoder))
     models = {"model": lowering[-1]} | ({"twin": twin[-1]} if twin else {})
     measure = target.backend.measure_job(target.options)
+    traced = {"traced": earlier["statistics"]} if request.checkpoint.spec.traced else {}
     measured = new(
         stage="validate",
         piece="ladder",
         target=target.name,
         function=measure.function,
         settings={"checkpoint": request.checkpoint, **measure.settings},
-        needs={"reference": reference, "quantized": quantized, **models},
+        needs={"reference": reference, "quantized": quantized, **models, **traced},
         uses_all_cores=True,
         is_output=False,
     )
@@ -150,7 +165,9 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step], new: C
     runner = target.runner
     facts = {
         "Context": f"{target.options.context} tokens, prefilled {target.options.chunk} at a time",
-        "Stock runner": f"{runner.name}, ExecuTorch {runner.release}: {runner.command}",
+        "Runner"
+        if runner.name == OWN_RUNNER
+        else "Stock runner": f"{runner.name}, ExecuTorch {runner.release}: {runner.command}",
         **target.tool_versions,
         "Checkpoint digest": request.checkpoint.digest,
     }

@@ -68,7 +68,7 @@ def _compiling_steps(
     encoder: Step | None,
 ) -> list[Step]:
     spec, backend = request.checkpoint.spec, target.backend
-    lower, assemble = backend.lower_job(options), backend.assemble_job(options)
+    lower, assemble = backend.lower_job(options, spec), backend.assemble_job(options)
     growth = backend.weight_copies(options) // backend.weight_copies(target.options)
     lowered = [
         new(
@@ -83,11 +83,12 @@ def _compiling_steps(
         for number, (cut, shard) in enumerate(zip(cuts, target.shards, strict=True), start=1)
     ]
     media = backend.encoder_jobs(options, request.checkpoint.preprocessing).for_assembly if encoder else {}
+    checkpoint = {"checkpoint": request.checkpoint} if assemble.takes_checkpoint else {}
     assembly = new(
         piece=f"{prefix}assembly",
         target=target.name,
         function=assemble.function,
-        settings={"spec": spec, "tokens": request.checkpoint.tokens, **assemble.settings, **media},
+        settings={"spec": spec, "tokens": request.checkpoint.tokens, **assemble.settings, **media, **checkpoint},
         needs={"quantized": quantized, "lowered": lowered} | ({"encoder": encoder} if encoder else {}),
         is_output=not prefix,
         disk_bytes=growth * target.file_bytes,

@@ -136,10 +136,12 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
         stages[stage] = StagePlan(
             cached=not found and not target.unavailable, reasons=[why for why in dict.fromkeys(found) if why]
         )
-    cache = 2 * spec.num_hidden_layers * options.context * spec.num_key_value_heads * spec.head_dim
+    cache = 2 * spec.num_hidden_layers * options.cache_tokens * spec.num_key_value_heads * spec.head_dim
     cache *= BYTES[target.encodings.cache]
     largest_block = max(4 * sum(part.size for part in parts) for parts in blocks(spec).values())
     validating = 3 * target.file_bytes + 2 * cache  # the file in two runtimes
+    if spec.traced:
+        largest_block = max(largest_block, 2 * parameter_count(spec))  # it is held whole, two or three times
     quantizing = 4 * request.methods(target).tokens * (4 * spec.hidden_size + spec.intermediate_size)
     return TargetPlan(
         backend=options.backend,

@@ -27,7 +27,7 @@ from pteline.quant.methods import Effort, Methods, methods_for
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
 from pteline.quant.windows import check_enough
 from pteline.sources.fetching import read_source
-from pteline.store.bundle import Runner
+from pteline.store.bundle import OWN_RUNNER, Runner
 from pteline.store.entries import STABLE, Entry
 from pteline.store.releases import ReleaseStore
 from pteline.store.workspace import Workspace
@@ -152,7 +152,7 @@ def _resolve_target(
     options = _fit_to_model(config.targets[name], spec).for_model(spec)
     backend = BACKENDS[options.backend]
     runner, device_gates = backend.runner(options, checkpoint), options.over(config.validation)
-    if spec.encoder and (options.device or is_tuned):
+    if (spec.encoder or runner.name == OWN_RUNNER) and (options.device or is_tuned):
         key = "prefill_ar_len" if is_tuned else "device"
         raise InputError(f"{key}: labs and tuning run only the stock runners for text. Remove the key.")
     options = fit_to_device(options, runner, device_gates, is_tuned)
@@ -162,7 +162,7 @@ def _resolve_target(
         encodings = backend.encodings(recipe, spec, options)
     except InputError as error:
         raise InputError(f"quantization: in the recipe {options.quantization}, {error}") from None
-    choices = choices_of(backend, recipe, spec, encodings)
+    choices = {} if spec.traced else choices_of(backend, recipe, spec, encodings)
     encoder = plan_encoder(backend, options, spec, options.max_kl or config.validation.max_kl)
     budget = budget_of(backend, recipe, spec, choices, options, encoder.stored_bytes if encoder else 0)
     if budget.max_bytes:
@@ -208,5 +208,24 @@ def _fit_to_model(options: TargetOptions, spec: ModelSpec) -> TargetOptions:
             raise InputError(f"{key}: {reason}. Use {trained} or less.")
     if (options.num_sharding or 0) > spec.num_hidden_layers:
         raise InputError(f"num_sharding: the model has {spec.num_hidden_layers} layers. Use no more shards than that.")
+    if spec.traced:
+        options = _fit_to_tracing(options, spec.model_type)
+    if (spec.encoder or spec.attn_logit_softcapping) and options.attention == "paged":
+        what = "an encoder" if spec.encoder else "a soft cap on its scores"
+        raise InputError(f"attention: a model with {what} has no paged cache. Remove the key.")
     options = options.model_copy(update={"max_seq_len": min(options.context, trained)})
     return options.model_copy(update={"prefill_ar_len": options.chunk})
+
+
+def _fit_to_tracing(options: TargetOptions, model_type: str) -> TargetOptions:
+    given = {
+        "attention": options.attention == "fixed",
+        "max_size_mb": options.max_size_mb,
+        "num_sharding": (options.num_sharding or 1) > 1,
+    }
+    if key := next((key for key, is_set in given.items() if is_set), None):
+        raise InputError(
+            f"{key}: {model_type} is traced from transformers, and so is lowered whole, with a paged cache and the "
+            "recipe as it is. Remove the key."
+        )
+    return options.model_copy(update={"attention": "paged", "num_sharding": 1})

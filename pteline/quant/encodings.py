@@ -83,6 +83,7 @@ class Encodings(Stored):
     activations: dict[str, ActivationEncoding] = {}
     rotated: bool = False
     shared_table: bool = False  # the embedding reads the head's bytes
+    weights_only: bool = False  # no linear's input is rounded
     arithmetic: Dtype = "float32"  # of the tensors between operators
     cache: Dtype = "float32"
     ranges: dict[str, StaticEncoding] = {}  # of integer arithmetic; empty until quantize has measured them
@@ -111,9 +112,8 @@ class Encodings(Stored):
             weights |= {EMBEDDING: weights[HEAD]} if self.shared_table else {}
             weights |= {HEAD_COMMON: weights[HEAD]} if weights[HEAD].bits == 4 else {}
         inputs = {input_name(name): ActivationEncoding() for name in weights if name != EMBEDDING}
-        return self.model_copy(
-            update={"weights": weights, "activations": inputs if self.arithmetic == "float32" else {}}
-        )
+        is_dynamic = self.arithmetic == "float32" and not self.weights_only
+        return self.model_copy(update={"weights": weights, "activations": inputs if is_dynamic else {}})
 
     def parts(self, spec: ModelSpec) -> list[Part]:
         return [part for parts in self.blocks(spec).values() for part in parts]

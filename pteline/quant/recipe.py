@@ -56,7 +56,7 @@ def read_recipe(path: Path) -> Recipe:
 def recipe_text(recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> str:
     """`recipe` as a file, with a rule for each weight that says how `encodings` stores it."""
     names = defaultdict(list)
-    for part in (part for part in all_parts(spec) if part.kind != "norm"):
+    for part in (part for part in all_parts(spec) if part.kind in ("embedding", "linear")):
         grid = encodings.weights.get(part.name)
         groups = f", group_size: {grid.group_size}" if grid and grid.group_size else ""
         names[f"bits: {grid.bits if grid else 'float'}{groups}"].append(part.name)
@@ -78,7 +78,7 @@ def recipe_text(recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> str:
 
 def assign_rules(recipe: Recipe, spec: ModelSpec, group_multiple: int = 32) -> dict[Part, Rule]:
     """The last matching rule for the embedding and each linear. Every weight needs a rule, and every rule a weight."""
-    return _assigned(recipe, [part for part in all_parts(spec) if part.kind != "norm"], group_multiple)
+    return _assigned(recipe, [part for part in all_parts(spec) if part.kind in ("embedding", "linear")], group_multiple)
 
 
 def assign_encoder_rules(recipe: Recipe, spec: EncoderSpec, group_multiple: int = 32) -> dict[Part, Rule]:

@@ -10,6 +10,7 @@ from pteline.records import Record, Stored
 WINDOWS_FILE = "windows.json"
 MEDIA_WINDOWS_FILE = "media.json"
 SHORTEST_WINDOW = 8
+CALIBRATION_WINDOW = 512
 
 # Of a large corpus, only this many characters for each token wanted are tokenized.
 _CHARACTERS_PER_TOKEN = 64

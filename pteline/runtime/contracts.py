@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from pteline.errors import InputError
+from pteline.records import Record
 from pteline.runtime.program import Method, ProgramSummary
 
 Positions = Literal["cache_position", "start_pos"]
@@ -11,8 +12,20 @@ Positions = Literal["cache_position", "start_pos"]
 DECODE_METHOD = "kv_forward"
 PREFILL_METHOD = "prefill_forward"
 
+PAGED_METHOD = "paged_forward"
+COPY_METHOD = "copy_block"
+
 LOGIT_TYPES = ("float32", "float16", "bfloat16", "uint16")
 _STATIC_TYPES = ("uint16", "uint8", "float32")
+
+
+class PoolShape(Record):
+    blocks: int
+    block_size: int
+    sequences: int  # the most in one call
+
+    def as_metadata(self) -> dict[str, object]:
+        return {"get_n_blocks": self.blocks, "get_block_size": self.block_size, "get_max_sequences": self.sequences}
 
 
 def check_room(needed: int, context: int) -> None:
@@ -34,6 +47,8 @@ def positions_for(declared: Sequence[int], start: int, count: int) -> list[int]:
 
 def text_runner_objections(program: ProgramSummary) -> list[str]:
     forward = program.methods.get("forward")
+    if forward is None and PAGED_METHOD in program.methods:
+        return ["it has a paged cache, which `pteline generate` drives"]
     if forward is None:
         return ["it has no method 'forward'"]
     inputs, outputs = forward.inputs, forward.outputs

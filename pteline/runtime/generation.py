@@ -11,6 +11,8 @@ from pteline.media.prompts import Prompt, check_fits
 from pteline.records import Record
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from pteline.runtime.session import Session
 
 StopReason = Literal["stop_token", "max_new_tokens", "context_full", "stop_text"]
@@ -32,6 +34,7 @@ class Output(Record):
     decode_seconds: float
     media_tokens: int = 0  # of the prompt's
     encode_seconds: float = 0.0
+    shared_tokens: int = 0  # of the prompt's, which another conversation had in a paged cache
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -45,6 +48,48 @@ class Output(Record):
         return (len(self.tokens) - 1) / self.decode_seconds
 
 
+class Answer:
+    """Grows by a token for each row of logits. `on_text` gets it in pieces, each made of whole characters."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, sampling: Sampling, room: int, on_text: Callable[[str], None] = lambda text: None
+    ) -> None:
+        import torch
+
+        self._tokenizer, self._sampling, self._room, self._on_text = tokenizer, sampling, room, on_text
+        self._random = torch.Generator()
+        self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
+        self.tokens: list[int] = []
+        self.text = ""
+        self.stop_reason: StopReason | None = None
+
+    def extend(self, logits: "Tensor") -> None:
+        logits, sampling = logits[: self._tokenizer.size], self._sampling  # rows past the tokenizer's are padding
+        if sampling.temperature > 0:
+            weights = ((logits.double() - logits.max()) / sampling.temperature).exp()
+            self.tokens.append(int(weights.multinomial(1, generator=self._random)))
+        else:
+            self.tokens.append(int(logits.numpy().argmax()))
+        reason = _stop_reason(self.tokens, self._tokenizer, sampling, self._room)
+        text = self._tokenizer.decode(self.tokens[:-1] if reason == "stop_token" else self.tokens)
+        self.stop_reason = reason or ("stop_text" if any(stop in text for stop in sampling.stop_texts) else None)
+        if self.stop_reason or not text.endswith("\ufffd"):
+            self._on_text(text[len(self.text) :])
+            self.text = text
+
+    def output(self, prompt: list[int], prefill_seconds: float, decode_seconds: float, shared: int = 0) -> Output:
+        return Output(
+            text=self.text,
+            tokens=self.tokens,
+            prompt_tokens=len(prompt),
+            media_tokens=sum(token < 0 for token in prompt),
+            shared_tokens=shared,
+            stop_reason=self.stop_reason,
+            prefill_seconds=prefill_seconds,
+            decode_seconds=decode_seconds,
+        )
+
+
 def generate(
     session: "Session",
     tokenizer: Tokenizer,
@@ -53,47 +98,17 @@ def generate(
     on_text: Callable[[str], None] = lambda text: None,
     continues: bool = False,
 ) -> Output:
-    """Start a conversation, or continue one. `on_text` gets the answer in pieces, each made of whole characters.
-
-    The answer's last token is not fed.
-    """
-    import torch
-
+    """Start a conversation, or continue one. The answer's last token is not fed."""
     if not continues:
         session.reset()
     check_fits([Prompt(prompt)], session.context, None, session.position)
-    random = torch.Generator()
-    random.manual_seed(random.seed() if sampling.seed is None else sampling.seed)
     started = time.perf_counter()
     logits = session.feed(prompt)
-    prefilled, room = time.perf_counter(), session.context - session.position
-    tokens: list[int] = []
-    shown = ""
-    while True:
-        logits = logits[: tokenizer.size].double()  # rows past the tokenizer's are padding
-        if sampling.temperature > 0:
-            weights = ((logits - logits.max()) / sampling.temperature).exp()
-            tokens.append(int(torch.multinomial(weights, 1, generator=random)))
-        else:
-            tokens.append(int(logits.argmax()))
-        reason = _stop_reason(tokens, tokenizer, sampling, room)
-        text = tokenizer.decode(tokens[:-1] if reason == "stop_token" else tokens)
-        if not reason and any(stop in text for stop in sampling.stop_texts):
-            reason = "stop_text"
-        if reason or not text.endswith("\ufffd"):
-            on_text(text[len(shown) :])
-            shown = text
-        if reason:
-            return Output(
-                text=text,
-                tokens=tokens,
-                prompt_tokens=len(prompt),
-                media_tokens=sum(token < 0 for token in prompt),
-                stop_reason=reason,
-                prefill_seconds=prefilled - started,
-                decode_seconds=time.perf_counter() - prefilled,
-            )
-        logits = session.feed(tokens[-1:])
+    prefilled, answer = time.perf_counter(), Answer(tokenizer, sampling, session.context - session.position, on_text)
+    answer.extend(logits)
+    while not answer.stop_reason:
+        answer.extend(session.feed(answer.tokens[-1:]))
+    return answer.output(prompt, prefilled - started, time.perf_counter() - prefilled)
 
 
 def _stop_reason(tokens: list[int], tokenizer: Tokenizer, sampling: Sampling, room: int) -> StopReason | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from pteline.errors import InputError
 from pteline.model.decoder import with_media
 from pteline.model.encoder_spec import Medium
-from pteline.runtime.contracts import DECODE_METHOD, PREFILL_METHOD, check_room, positions_for
+from pteline.runtime.contracts import DECODE_METHOD, PAGED_METHOD, PREFILL_METHOD, check_room, positions_for
 from pteline.runtime.encoding import DTYPES, Encoder
 from pteline.runtime.hybrid import HybridSession, Method, StaticModel
 from pteline.runtime.kernels import load_kernels
@@ -22,14 +22,17 @@ from pteline.runtime.media_contracts import (
     TEXT_DECODER,
     TOKEN_EMBEDDING,
 )
+from pteline.runtime.paged import PagedModel
 
 Lookup = Callable[[Tensor], Tensor]  # from tokens to embeddings
 
 
 class Session(Protocol):
     context: int
-    position: int
     encoder: Encoder | None
+
+    @property
+    def position(self) -> int: ...
 
     @property
     def longest_stock_prompt(self) -> int: ...
@@ -76,6 +79,8 @@ def open_session(
 ) -> Session:
     """The first two options are for files with static graphs. `medium` picks among a file's encoders."""
     program = load_program(path)
+    if PAGED_METHOD in program.method_names:
+        return PagedModel(program)
     if DECODE_METHOD in program.method_names:
         return HybridSession(static_model(program), UPDATERS[kv_updater or "smart_mask"], use_prefill)
     if {TEXT_DECODER, TOKEN_EMBEDDING, "get_max_seq_len"} <= program.method_names:

@@ -18,6 +18,9 @@ MARKDOWN_REPORT_FILE = "report.md"  # for Prefect; it stays in the workspace
 DESCRIPTIONS = (REPORT_FILE, RECIPE_FILE, MANIFEST_FILE)
 TEXT_RUNNER = "TextLLMRunner"
 STATIC_RUNNER = "qnn_llama_runner"
+# A file loads only where these are what they were when it was built.
+EXACT_TOOLS = ("openvino", "openvino_isa")
+OWN_RUNNER = "pteline generate"  # of a file with a paged cache
 MULTIMODAL_RUNNER = "MultimodalRunner"
 STATIC_MULTIMODAL_RUNNER = "qnn_multimodal_runner"
 

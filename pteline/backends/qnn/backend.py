@@ -53,6 +53,10 @@ class Qnn:
         load_sdk()
 
     def check_options(self, spec: ModelSpec, options: QnnOptions) -> None:
+        if spec.traced:
+            raise InputError(f"backend: pteline has no NPU graph for {spec.model_type}. Use xnnpack or openvino.")
+        if options.attention == "paged":
+            raise InputError("attention: the NPU's graphs have fixed shapes, and so no paged cache. Remove the key.")
         if spec.encoder and not _has_graph(spec.encoder):
             raise InputError(
                 "backend: Qualcomm's stock runner and pteline's graphs take only SmolVLM's kind of encoder (idefics3, "
@@ -147,7 +151,7 @@ class Qnn:
         first, last = layers.start == 0 and not spec.encoder, layers.stop == spec.num_hidden_layers
         return [EMBEDDING] * first + [*map(layer_name, layers)] + [HEAD] * last
 
-    def lower_job(self, options: QnnOptions) -> Job:
+    def lower_job(self, options: QnnOptions, spec: ModelSpec) -> Job:
         return Job(f"{_PACKAGE}.lowering:lower_shard", _settings(options) | {"ar_lengths": options.ar_lengths})
 
     def assemble_job(self, options: QnnOptions) -> Job:

@@ -18,7 +18,14 @@ from pteline.runtime.program import read_flatbuffer
 _SEGMENT_ALIGNMENT = 128
 
 
-def write_with_aliases(source: Path, destination: Path, aliases: Mapping[str, bytes]) -> None:
+def add_aliases(model: Path, aliases: Mapping[str, bytes]) -> None:
+    if aliases:
+        unfinished = model.rename(model.with_name("unfinished.pte"))
+        _write_with_aliases(unfinished, model, aliases)
+        unfinished.unlink()
+
+
+def _write_with_aliases(source: Path, destination: Path, aliases: Mapping[str, bytes]) -> None:
     """Copy a .pte, and give each key the constant that has its bytes."""
     program, base = read_flatbuffer(source)
     constants = program.constant_segment

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 
 import torch
-from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import Tensor, nn
 
-from pteline.backends.precompiled import precompiled
-from pteline.backends.xnnpack.backend import Xnnpack
-from pteline.backends.xnnpack.delegates import DATA_ALIGNMENT, Delegate, compile_piece
+from pteline.backends.xnnpack.calls import delegate_call
+from pteline.backends.xnnpack.delegates import Delegate, compile_piece
 from pteline.model.decoder import SoftCap
 from pteline.model.spec import ModelSpec
 
@@ -26,7 +24,11 @@ class _CachedAttention(nn.Module):
         self.v_cache = nn.Buffer(torch.empty(shape))
         self.window = window
         self.arguments = capped.arguments if capped else []
-        self.capped = _call_of(capped) if capped else None
+        self.capped = (
+            delegate_call(capped, lambda *given: (torch.empty_like(given[capped.arguments.index(0)]),))
+            if capped
+            else None
+        )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, start: int, masks: Mapping[int | None, Tensor | None]) -> Tensor:
         # update_cache refuses to write past the cache. That is the only guard that the stock runner has, since it
@@ -66,15 +68,3 @@ def attentions_of(spec: ModelSpec, context: int) -> list[_CachedAttention]:
         capped = compile_piece("attention", module, (*inputs, torch.zeros(_TRACED_TOKENS, context)))
     windows = [layer.window_within(context) or (context if capped else None) for layer in spec.attention]
     return [_CachedAttention(spec, context, window, capped) for window in windows]
-
-
-def _call_of(delegate: Delegate) -> nn.Module:
-    data, query = NamedDataStore(), delegate.arguments.index(0)
-    for key, content in delegate.named_data.items():
-        data.add_named_data(key, content, DATA_ALIGNMENT)
-    return precompiled(
-        Xnnpack.delegate_id,
-        delegate.program,
-        lambda *arguments: (torch.empty_like(arguments[query]),),
-        named_data=data.get_named_data_store_output(),
-    )

@@ -1,17 +1,19 @@
 """What XNNPACK can run, and the jobs that build for it."""
 
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Literal
 
+from pteline.backends.cpu_encodings import cpu_encodings
 from pteline.backends.protocol import EncoderJobs, Job, TargetOptions
+from pteline.backends.text_runner import text_runner
+from pteline.backends.xnnpack.options import XnnpackOptions
 from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.errors import InputError
 from pteline.model.encoder_spec import EncoderSpec
-from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX, ModelSpec, Part, layer_name
+from pteline.model.graph import GRAPH_WEIGHTS
+from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, layer_name
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule, assign_encoder_rules, assign_rules
-from pteline.records import AnyCase
-from pteline.runtime.contracts import Positions
-from pteline.store.bundle import MULTIMODAL_RUNNER, TEXT_RUNNER, Runner
+from pteline.store.bundle import MULTIMODAL_RUNNER, OWN_RUNNER, TEXT_RUNNER, Runner
 
 if TYPE_CHECKING:
     from pteline.checkpoint.reader import Checkpoint
@@ -19,20 +21,9 @@ if TYPE_CHECKING:
 _PACKAGE = "pteline.backends.xnnpack"
 _GROUP_MULTIPLE = 32
 _ENCODER_BYTES, _ENCODER_LAYER_BYTES = 40_000, 16_000
+_PAGED_BYTES, _PAGED_LAYER_BYTES = 25_000, 5_000
+_TRACED_VECTORS = 24  # the means, factors and biases that quantize adds to a traced layer, in widths
 _FOURIER_BYTES, _BAND_BYTES = 650_000, 804  # for Whisper's frames of 400 samples
-_MIX = WeightEncoding(bits=8)
-
-
-class XnnpackOptions(TargetOptions):
-    quantization: str = "8da4w"
-    positions: Annotated[Positions | None, AnyCase] = None
-
-    def for_model(self, spec: ModelSpec) -> Self:
-        takes_all = spec.encoder and spec.encoder.family != "llava"
-        filled: dict[str, str] = {"positions": self.positions or ("cache_position" if takes_all else "start_pos")}
-        if spec.encoder and not self.encoder_quantization:
-            filled["encoder_quantization"] = "none" if self.quantization == "none" else "8da8w"
-        return self.model_copy(update=filled)
 
 
 class Xnnpack:
@@ -55,14 +46,7 @@ class Xnnpack:
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: TargetOptions) -> Encodings:
         _check_activations(recipe)
         rules = assign_rules(recipe, spec)
-        chosen = {part.name: self.grid(part, rule, recipe) for part, rule in rules.items()}
-        grids = {name: grid for name, grid in chosen.items() if grid}
-        tables = {(rule.bits, rule.group_size) for part, rule in rules.items() if part.name in (EMBEDDING, HEAD)}
-        # Rotation makes two float tables differ.
-        is_shared = spec.tie_word_embeddings and len(tables) == 1 and (HEAD in grids or not grids)
-        if HEAD in grids:
-            grids |= dict.fromkeys([HEAD_MIX, EMBEDDING_MIX] if is_shared else [HEAD_MIX], _MIX)
-        return Encodings(rotated=bool(grids), shared_table=is_shared).with_weights(grids)
+        return cpu_encodings(spec, rules, {part.name: self.grid(part, rule, recipe) for part, rule in rules.items()})
 
     def encoder_encodings(self, recipe: Recipe, spec: EncoderSpec, options: TargetOptions) -> Encodings:
         _check_activations(recipe)
@@ -105,6 +89,8 @@ class Xnnpack:
         extras = spec.qk_norm + spec.post_norms + (spec.activation != "silu") + bool(spec.attn_logit_softcapping)
         each_layer = 14_000 + 4_000 * extras
         size = 12_000 + each_layer * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
+        size += (_PAGED_BYTES + _PAGED_LAYER_BYTES * spec.num_hidden_layers) * (options.attention == "paged")
+        size += 4 * (spec.vocab_size + _TRACED_VECTORS * spec.num_hidden_layers * spec.hidden_size) * bool(spec.traced)
         if encoder := spec.encoder:
             size += _ENCODER_BYTES + _ENCODER_LAYER_BYTES * encoder.num_hidden_layers
             size += _FOURIER_BYTES + _BAND_BYTES * encoder.input_shape[0] if encoder.medium == "audio" else 0
@@ -118,15 +104,19 @@ class Xnnpack:
         return None
 
     def shard_blocks(self, spec: ModelSpec, layers: range) -> list[str]:
+        if spec.traced:
+            return [GRAPH_WEIGHTS]
         following = HEAD if layers.stop == spec.num_hidden_layers else layer_name(layers.stop)
         return [EMBEDDING] * (layers.start == 0) + [*map(layer_name, layers), following]
 
-    def lower_job(self, options: TargetOptions) -> Job:
-        return Job(f"{_PACKAGE}.lowering:lower_shard", {})
+    def lower_job(self, options: TargetOptions, spec: ModelSpec) -> Job:
+        return Job(f"{_PACKAGE}.lowering:{'lower_graph' if spec.traced else 'lower_shard'}", {})
 
     def assemble_job(self, options: XnnpackOptions) -> Job:
-        settings = {"max_seq_len": options.context, "prefill_ar_len": options.chunk, "positions": options.positions}
-        return Job(f"{_PACKAGE}.assembly:assemble", settings)
+        sizes = {"max_seq_len": options.context, "prefill_ar_len": options.chunk}
+        if options.pool:
+            return Job(f"{_PACKAGE}.paged_assembly:assemble", {**sizes, "pool": options.pool})
+        return Job(f"{_PACKAGE}.assembly:assemble", {**sizes, "positions": options.positions})
 
     def host_twin(self, options: TargetOptions) -> None:
         return None
@@ -135,18 +125,15 @@ class Xnnpack:
         return Job(f"{_PACKAGE}.validation:measure", {"prefill_ar_len": options.chunk})
 
     def runner(self, options: TargetOptions, checkpoint: "Checkpoint") -> Runner:
+        if options.attention == "paged":
+            return Runner(name=OWN_RUNNER, release="1.5", command=f"{OWN_RUNNER} . --prompt 'Once upon a time'")
         if encoder := checkpoint.spec.encoder:
             inputs = (
                 f"[make_token_input(before), make_{encoder.medium}_input({encoder.medium}), make_token_input(after)]"
             )
             command = f"{MULTIMODAL_RUNNER}('model.pte', 'tokenizer.json').generate({inputs}, GenerationConfig())"
             return Runner(name=MULTIMODAL_RUNNER, release="1.5", command=command)
-        command = f"llama_main --model_path=model.pte --tokenizer_path=tokenizer.json --seq_len={options.context}"
-        command += " --num_bos=1" if checkpoint.adds_bos else ""
-        command += " --prompt='Once upon a time'"
-        return Runner(
-            name=TEXT_RUNNER, release="1.5", command=command, flags={"num_bos": str(int(checkpoint.adds_bos))}
-        )
+        return text_runner(options.context, checkpoint.adds_bos)
 
 
 def _check_activations(recipe: Recipe) -> None:

@@ -7,9 +7,9 @@ from executorch.exir._serialize._cord import FileBackedData
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import Tensor, nn
 
-from pteline.backends.precompiled import precompiled
+from pteline.backends.precompiled import MakeResults, precompiled
 from pteline.backends.xnnpack.backend import Xnnpack
-from pteline.backends.xnnpack.delegates import DATA_ALIGNMENT
+from pteline.backends.xnnpack.delegates import DATA_ALIGNMENT, Delegate
 from pteline.backends.xnnpack.lowering import DATA_FOLDER, LoweredPiece
 
 # From one of a piece's inputs to the shapes of its outputs.
@@ -38,3 +38,13 @@ class PieceCall(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor | list[Tensor]:
         results = self.delegate(*(inputs[index] for index in self.arguments))
         return [results[index] for index in self.results] if len(results) > 1 else results[0]
+
+
+def delegate_call(delegate: Delegate, make_results: MakeResults) -> nn.Module:
+    """Of one that was compiled in this process. It takes its arguments in the partitioner's order."""
+    data = NamedDataStore()
+    for key, content in delegate.named_data.items():
+        data.add_named_data(key, content, DATA_ALIGNMENT)
+    return precompiled(
+        Xnnpack.delegate_id, delegate.program, make_results, named_data=data.get_named_data_store_output()
+    )

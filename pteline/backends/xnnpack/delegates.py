@@ -100,7 +100,8 @@ class Stamper:
 
 def _form(module: nn.Module) -> str:
     shapes = [(name, tensor.shape, tensor.dtype) for name, tensor in module.named_buffers()]
-    return repr((shapes, [(type(child), getattr(child, "encoding", None)) for child in module.modules()]))
+    children = [(type(child), getattr(child, "encoding", None), child.extra_repr()) for child in module.modules()]
+    return repr((shapes, children))
 
 
 def _constants(module: nn.Module) -> list[tuple[str, bytes]]:

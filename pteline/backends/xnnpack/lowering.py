@@ -6,8 +6,10 @@ from torch import Tensor, nn
 
 from pteline.backends.sharding import SHARD_FILE, Shard
 from pteline.backends.xnnpack.delegates import Stamper, compile_piece
+from pteline.backends.xnnpack.graph_pieces import GraphPiece, PieceModule, cut_graph
 from pteline.backends.xnnpack.parts import XnnpackParts
 from pteline.backends.xnnpack.pieces import pieces_of
+from pteline.model.graph import GRAPH_FILE, Graph
 from pteline.model.spec import ModelSpec
 from pteline.process.progress import report_progress
 from pteline.records import Record, Stored
@@ -32,6 +34,16 @@ def lower_shard(out: Path, spec: ModelSpec, shard: Path) -> None:
     pieces = pieces_of(parts, Shard.read(shard / SHARD_FILE).layers)
     for piece in pieces:
         lowered[piece.name] = lower_piece(out, stamper, piece.name, piece.module(parts), piece.example_inputs(spec))
+        report_progress(len(lowered), len(pieces))
+    LoweredShard(pieces=lowered).write(out / PIECES_FILE)
+
+
+def lower_graph(out: Path, spec: ModelSpec, shard: Path) -> None:
+    """Of a traced model, which is one shard."""
+    parts, stamper, lowered = XnnpackParts(spec, shard), Stamper(), {}
+    pieces = [step for step in cut_graph(Graph.read(shard / GRAPH_FILE)) if isinstance(step, GraphPiece)]
+    for piece in pieces:
+        lowered[piece.name] = lower_piece(out, stamper, piece.name, PieceModule(piece, parts), piece.example_inputs())
         report_progress(len(lowered), len(pieces))
     LoweredShard(pieces=lowered).write(out / PIECES_FILE)
 

@@ -16,9 +16,15 @@ from pteline.quant.rotation import RotatedWeights
 from pteline.quant.sensitivity import SENSITIVITY_FILE, measure_sensitivity
 from pteline.quant.smoothing import SmoothedWeights, inner_factors
 from pteline.quant.statistics import STATISTICS_FILE, channel_statistics
-from pteline.quant.windows import MEDIA_WINDOWS_FILE, WINDOWS_FILE, MediaWindows, Windows, token_windows
+from pteline.quant.windows import (
+    CALIBRATION_WINDOW,
+    MEDIA_WINDOWS_FILE,
+    WINDOWS_FILE,
+    MediaWindows,
+    Windows,
+    token_windows,
+)
 
-_WINDOW_TOKENS = 512
 # Many short openings: a mean needs few tokens, and each first token is a chance to see a loud channel.
 _OPENINGS, _OPENING_TOKENS = 32, 128
 
@@ -32,7 +38,7 @@ def gather_statistics(
     media: Path | None = None,
 ) -> None:
     spec = checkpoint.spec
-    length = min(_WINDOW_TOKENS, spec.longest_context)
+    length = min(CALIBRATION_WINDOW, spec.longest_context)
     text = Windows(windows=token_windows(calibration_text.samples, checkpoint.tokenizer(), length, tokens))
     if media:
         samples = MediaWindows.read(media / MEDIA_WINDOWS_FILE).windows

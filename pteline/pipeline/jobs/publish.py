@@ -18,7 +18,6 @@ from pteline.files import folder_digests, link_or_copy, value_digest, write_atom
 from pteline.pipeline.fingerprint import library_versions, package_digest
 from pteline.store.bundle import (
     MANIFEST_FILE,
-    MODEL_FILE,
     RECIPE_FILE,
     REPORT_FILE,
     Code,
@@ -57,7 +56,8 @@ def publish(
     if not verdict.passed:
         raise GateError(verdict.message)
     (staging := out / "staging").mkdir()
-    link_or_copy(model / MODEL_FILE, staging / MODEL_FILE)
+    for path in model.iterdir():
+        link_or_copy(path, staging / path.name)
     for file in (REPORT_FILE, RECIPE_FILE):
         if (judged / file).exists():
             shutil.copyfile(judged / file, staging / file)

@@ -1,0 +1,84 @@
+"""validate for OpenVINO: the host's ladder for the .pte, and GenAI on the model beside it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pteline.backends.openvino.exact_session import ExactSession
+from pteline.backends.openvino.genai import EXACT, GENAI_MODEL, greedy_tokens, open_pipeline, paged_attentions
+from pteline.backends.openvino.library import computes_in_float32
+from pteline.checkpoint.reader import Checkpoint
+from pteline.evaluation.checks import at_most, logit_limit, no_problems
+from pteline.evaluation.host_ladder import logits_of, measure_on_host
+from pteline.evaluation.ladder import repeated
+from pteline.evaluation.measurements import MEASUREMENTS_FILE, Check
+from pteline.evaluation.metrics import Window
+from pteline.evaluation.reference import read_reference
+from pteline.evaluation.token_probes import read_probes
+from pteline.quant.simulation import QuantizedParts
+from pteline.store.bundle import MODEL_FILE
+
+_NEW_TOKENS = 16
+_LONGEST_PROMPT = 300
+_NEAR_TIE = 0.01  # in logits
+_SIXTEEN_BITS = (
+    "On this CPU the delegate computes in 16 bits, and the scores include that. For float32 on x86, export and run "
+    "with ONEDNN_MAX_CPU_ISA=AVX2."
+)
+
+
+@torch.no_grad()
+def measure(
+    out: Path,
+    checkpoint: Checkpoint,
+    max_seq_len: int,
+    prefill_ar_len: int,
+    reference: Path,
+    quantized: Path,
+    model: Path,
+    traced: Path | None = None,
+) -> None:
+    path = model / MODEL_FILE
+    exact = None if computes_in_float32() else ExactSession(path, prefill_ar_len, max_seq_len)
+    measured = measure_on_host(checkpoint, prefill_ar_len, reference, quantized, path, traced, exact)
+    near_tie = max(_NEAR_TIE, 2 * logit_limit(measured.float32_error))
+    has_genai = (model / GENAI_MODEL).exists()
+    checks = _genai_checks(checkpoint, reference, quantized, model, max_seq_len, near_tie) if has_genai else []
+    update = {"build_checks": measured.build_checks + checks, "warnings": [_SIXTEEN_BITS] if exact else []}
+    measured.model_copy(update=update).write(out / MEASUREMENTS_FILE)
+    checkpoint.check_unchanged()
+
+
+def _genai_checks(
+    checkpoint: Checkpoint, reference: Path, quantized: Path, model: Path, context: int, near_tie: float
+) -> list[Check]:
+    spec, found = checkpoint.spec, paged_attentions(model)
+    detail = f"OpenVINO's transformation makes {found} PagedAttention for {spec.num_hidden_layers} layers"
+    counted = Check(name="paged_attention", passed=found == spec.num_hidden_layers, detail=detail, cause="lower")
+    if not counted.passed:
+        return [counted]
+    count = min(_NEW_TOKENS, context // 4)
+    longest, text = min(_LONGEST_PROMPT, context - count), read_reference(reference)[0]
+    prompts = [
+        repeated(text[number % len(text) :], max(1, longest // share)) for number, share in enumerate((1, 3, 20))
+    ]
+    pipeline = open_pipeline(model, longest + count, len(prompts), EXACT)
+    # Each token is held to the simulation given those before it, so a near tie leads nothing astray.
+    windows = [Window(p + a, len(p) - 1) for p, a in zip(prompts, greedy_tokens(pipeline, prompts, count), strict=True)]
+    simulation = logits_of(QuantizedParts(spec, quantized), quantized, windows)
+    rows, chosen = torch.cat(list(map(simulation, range(len(windows))))), [t for w in windows for t in w.targets]
+    shortfall = float((rows.amax(1) - rows[torch.arange(len(rows)), chosen]).max())
+    what = f"over {len(chosen)} greedy tokens of GenAI, the most that one lacks of the simulation's best logit"
+    return [counted, at_most("genai", what, shortfall, near_tie, "lower"), _tokenizer_check(pipeline, reference)]
+
+
+def _tokenizer_check(pipeline: Any, reference: Path) -> Check:
+    theirs, probes = pipeline.get_tokenizer(), read_probes(reference)
+    problems = [
+        f"in {probe.text[:30]!r}…, OpenVINO's tokenizer gives other ids than transformers"
+        for probe in probes
+        if theirs.encode(probe.text, add_special_tokens=probe.starts_a_text).input_ids.data[0].tolist() != probe.ids
+    ]
+    passed = f"OpenVINO's tokenizer gives the ids of transformers for {len(probes)} texts"
+    return no_problems("genai_tokenizer", problems[:1], passed, "tokenizer")

@@ -1,0 +1,1 @@
+"""Private. Transformations of `torch.export` graphs."""

@@ -1,0 +1,39 @@
+"""Trained models with a paged cache. Run with `make test-real`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from project import Project
+
+pytestmark = pytest.mark.real
+
+SHIPPED = Path(__file__).parents[1] / "configs" / "paged.yaml"
+MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PROMPTS = ["The capital of France is", "def fibonacci(n):", "The capital of France is a city that many people"]
+
+
+def publish(project, model, target, *overrides):
+    settings = (word for each in (f"model.source={model}", *overrides) for word in ("--set", each))
+    return project.json("stage", "publish", SHIPPED, "--target", target, *settings)["targets"][target]["bundle"]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_float_file_gives_the_greedy_tokens_of_transformers(model, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    bundle = publish(project := Project(tmp_path), model, "cpu", "targets.cpu.quantization=none")
+    flags = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
+    outputs = project.json("generate", bundle, "--raw", "--max-new-tokens", 40, *flags)["outputs"]
+    theirs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        given = AutoTokenizer.from_pretrained(model)(prompt, return_tensors="pt")
+        answer = theirs.generate(**given, max_new_tokens=40, do_sample=False)[0, given.input_ids.shape[1] :]
+        assert output["tokens"] == answer.tolist()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_it_publishes_at_four_bits_on_both_backends(model, tmp_path):
+    for target in ("cpu", "openvino"):
+        assert Path(publish(Project(tmp_path), model, target), "model.pte").exists()
