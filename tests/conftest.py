@@ -14,7 +14,7 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "PTELIN
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true", DVC_NO_ANALYTICS="1", DO_NOT_TRACK="1", OPENVINO_TELEMETRY_OPTOUT="1"
 )
-os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so that OpenVINO computes in float32 on every machine
+os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", OV_CPU_MAX_ISA="AVX2")  # OpenVINO then computes in float32 anywhere
 os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull, AWS_DEFAULT_REGION="us-east-1")
 os.environ.update(dict.fromkeys(["NO_PROXY", "no_proxy"], f"127.0.0.1,{os.environ.get('NO_PROXY', '')}"))
 # A shell starts background jobs with SIGINT ignored, and their children would inherit that.
@@ -32,6 +32,11 @@ from tiny import save_tiny  # noqa: E402
 os.environ.update(AUTHOR)
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    # OpenVINO crashes in a process that has loaded Qualcomm's libraries before it.
+    items.sort(key=lambda item: item.path.name != "test_openvino.py")
 
 
 @pytest.fixture(scope="session")

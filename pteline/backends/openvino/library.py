@@ -5,6 +5,8 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from pteline.errors import UnavailableError
+
 
 def load(name: str = "openvino") -> Any:
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -15,6 +17,11 @@ def load(name: str = "openvino") -> Any:
 
 def instruction_set() -> str:
     """The one that this machine's blobs are compiled for. OpenVINO loads a blob on no other."""
+    if "ONEDNN_MAX_CPU_ISA" in os.environ and "OV_CPU_MAX_ISA" not in os.environ and not computes_in_float32():
+        raise UnavailableError(
+            "ONEDNN_MAX_CPU_ISA limits OpenVINO's kernels, and it would still ask them for bfloat16. "
+            "Set OV_CPU_MAX_ISA to the same value, or unset both."
+        )
     ov, ops = load(), load("openvino.opset13")
     x, core = ops.parameter([1], ov.Type.f32), ov.Core()
     needs = core.compile_model(ov.Model([ops.relu(x)], [x]), "CPU").get_property("RUNTIME_REQUIREMENTS")

@@ -24,7 +24,7 @@ _LONGEST_PROMPT = 300
 _NEAR_TIE = 0.01  # in logits
 _SIXTEEN_BITS = (
     "On this CPU the delegate computes in 16 bits, and the scores include that. For float32 on x86, export and run "
-    "with ONEDNN_MAX_CPU_ISA=AVX2."
+    "with OV_CPU_MAX_ISA=AVX2 and ONEDNN_MAX_CPU_ISA=AVX2."
 )
 
 
