@@ -14,18 +14,18 @@ MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolL
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "The capital of France is a city that many people"]
 
 
-def publish(project, model, target, *overrides):
-    settings = (word for each in (f"model.source={model}", *overrides) for word in ("--set", each))
-    return project.json("stage", "publish", SHIPPED, "--target", target, *settings)["targets"][target]["bundle"]
+def stage(project, name, model, target, *flags):
+    arguments = (SHIPPED, "--target", target, "--set", f"model.source={model}", *flags)
+    return project.json("stage", name, *arguments)["targets"][target]
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_float_file_gives_the_greedy_tokens_of_transformers(model, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    bundle = publish(project := Project(tmp_path), model, "cpu", "targets.cpu.quantization=none")
-    flags = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
-    outputs = project.json("generate", bundle, "--raw", "--max-new-tokens", 40, *flags)["outputs"]
+    stage(project := Project(tmp_path), "lower", model, "cpu", "--set", "targets.cpu.quantization=none", "--out", "out")
+    (file,), flags = tmp_path.glob("out/**/model.pte"), [word for prompt in PROMPTS for word in ("--prompt", prompt)]
+    outputs = project.json("generate", file, "--model", model, "--raw", "--max-new-tokens", 40, *flags)["outputs"]
     theirs = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         given = AutoTokenizer.from_pretrained(model)(prompt, return_tensors="pt")
@@ -36,4 +36,4 @@ def test_a_float_file_gives_the_greedy_tokens_of_transformers(model, tmp_path):
 @pytest.mark.parametrize("model", MODELS)
 def test_it_publishes_at_four_bits_on_both_backends(model, tmp_path):
     for target in ("cpu", "openvino"):
-        assert Path(publish(Project(tmp_path), model, target), "model.pte").exists()
+        assert stage(Project(tmp_path), "publish", model, target)["status"] == "published"

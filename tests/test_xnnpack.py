@@ -20,7 +20,7 @@ from pteline.quant.methods import Methods
 from pteline.quant.quantizer import quantize
 from pteline.quant.rotation import RotatedWeights
 from pteline.quant.simulation import QuantizedParts, SimulatedParts
-from pteline.runtime.contracts import runner_objections
+from pteline.runtime.media_contracts import runner_objections
 from pteline.runtime.program import read_flatbuffer, summarize
 from pteline.runtime.session import open_session
 from tiny import random_tokens, save_tiny, snr_db, transformers_logits

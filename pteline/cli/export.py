@@ -33,7 +33,7 @@ def export_model(terminal: Terminal, workspace: Path, flags: argparse.Namespace)
             raise InputError("--pre_gen_pte only answers prompts. Add --prompt TEXT.")
         bundle = _bundle_in(flags.pre_gen_pte.expanduser(), flags.model_mode)
         terminal.note("note: with --pre_gen_pte, the flags that shape a file have no effect.", "yellow")
-        terminal.document({"notes": remarks, **_answers(terminal, workspace, bundle, flags)})
+        terminal.document(_answers(terminal, workspace, bundle, flags, remarks))
         return 0
     config = config_from(config_of(flags), Path.cwd(), "The config from these flags", flags.set)
     request = checked_request(terminal, config, None, workspace)
@@ -49,7 +49,7 @@ def export_model(terminal: Terminal, workspace: Path, flags: argparse.Namespace)
         terminal.say(f"  under llama.py's name: {pte}")
         document["pte"] = str(pte)
         if flags.prompt and not flags.compile_only:
-            document |= _answers(terminal, workspace, bundle_folder, flags)
+            document |= _answers(terminal, workspace, bundle_folder, flags, remarks)
     terminal.document(document)
     return code
 
@@ -80,13 +80,16 @@ def _bundle_in(folder: Path, model_mode: str) -> Path:
     raise InputError(f"{pte} has no bundle beside it, so it is not from `pteline export`. Export the model again.")
 
 
-def _answers(terminal: Terminal, workspace: Path, bundle: Path, flags: argparse.Namespace) -> dict[str, Any]:
+def _answers(
+    terminal: Terminal, workspace: Path, bundle: Path, flags: argparse.Namespace, remarks: list[str]
+) -> dict[str, Any]:
     updater = flags.kv_updater and flags.kv_updater.lower()
     if updater not in (None, "smart_mask", "shift_pointer"):
         raise InputError(f"--kv_updater: choose smart_mask or shift_pointer, not '{flags.kv_updater}'.")
     prompting = Prompting(prompts=flags.prompt, raw=False, model_mode=None, kv_updater=updater)
     sampling = Sampling(max_new_tokens=flags.max_new_tokens, temperature=flags.temperature, seed=flags.seed)
-    return answer(terminal, workspace, bundle, None, prompting, sampling).model_dump(mode="json")
+    answered = answer(terminal, workspace, bundle, None, prompting, sampling)
+    return answered.model_dump(mode="json") | {"notes": [*remarks, *answered.notes]}
 
 
 def _save(config: Config, path: Path) -> None:

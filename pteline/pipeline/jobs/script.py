@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import cycle, islice
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
@@ -14,7 +15,6 @@ from pteline.device.orders import Prompt
 from pteline.evaluation.answers import STORY_PROMPT
 from pteline.evaluation.metrics import Window
 from pteline.process.progress import report_progress
-from pteline.process.worker import call
 from pteline.quant.windows import WINDOWS_FILE, Windows
 from pteline.runtime.session import open_session
 from pteline.runtime.stock import StockTokenizer
@@ -81,7 +81,7 @@ def _native(model: Path | None) -> _Host:
 def _simulated(function: str, checkpoint: Checkpoint, quantized: Path) -> _Host:
     def host(conversations: list[list[int]]) -> list[Tensor]:
         windows = [Window([*tokens, 0], len(tokens) - 1) for tokens in conversations]
-        logits_of = call(function, {"spec": checkpoint.spec, "quantized": quantized, "windows": windows})
+        logits_of = resolve_name(function)(checkpoint.spec, quantized, windows)
         return [logits_of(index)[0] for index in range(len(windows))]
 
     return host
