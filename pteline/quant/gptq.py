@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from pteline.quant.encodings import WeightEncoding
-from pteline.quant.rounding import candidate_scales, dequantize, search_scales, storable
+from pteline.quant.rounding import candidate_scales, dequantize, dtype_of, search_scales, storable
 
 # Multiples of `Moments.doubt` that are added to the diagonal, so that chance patterns in the text are not trusted.
 _ROUNDING_DAMPING = 2.0
 _CORRECTION_DAMPING = 10.0
 _OUTPUT_DAMPING = 0.1  # a share of the mean; it also covers distances that no calibration window has
 _BATCH_COLUMNS = 64
+_STRETCH = 4
 _SLICE_ROWS = 2048
 _ROW_TURNS = 8
 
@@ -35,10 +36,15 @@ class Moments:
         return damped
 
 
+def plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Adds leftᵀ right in place, since a wide layer's sum takes hundreds of megabytes."""
+    return left.T @ right if total is None else total.addmm_(left.T, right)
+
+
 def corrected(weight: Tensor, moments: Moments, wanted: Tensor) -> Tensor:
     """The weight near `weight` that best gives outputs y from these inputs, where `wanted` is the mean of y xᵀ."""
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(moments.damped(_CORRECTION_DAMPING))).float()
-    return weight + (wanted - weight @ moments.matrix) @ inverse
+    factor = torch.linalg.cholesky(moments.damped(_CORRECTION_DAMPING)).float()
+    return weight + torch.cholesky_solve((wanted - weight @ moments.matrix).T, factor).T
 
 
 def damped_outputs(outputs: Tensor) -> Tensor:
@@ -85,52 +91,67 @@ class _Feedback:
     """Loud columns go first, while many can make up for them.
 
     A small group goes as a whole, so that its scale can be chosen for the values that feedback has left in it.
+    Feedback between batches takes the form of Chee et al. (2023), which needs one factoring and no inverse.
     """
 
     def __init__(self, encoding: WeightEncoding, moments: Moments) -> None:
-        damped, power = moments.damped(), moments.matrix.diagonal()
-        self.encoding, self.moments, self.size = encoding, damped.float(), encoding.group_size or len(power)
+        power = moments.matrix.diagonal()
+        self.encoding, self.moments, self.size = encoding, moments, encoding.group_size or len(power)
         self.by_group = encoding.bits == 4 and encoding.group_size is not None and self.size <= _BATCH_COLUMNS
         self.order = power.argsort(descending=True, stable=True)
         if self.by_group:
             ranks = power.view(-1, self.size).sum(1).argsort(descending=True, stable=True).argsort()
             self.order = self.order[ranks[self.order // self.size].argsort(stable=True)]
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped[self.order][:, self.order]))
-        factor = torch.linalg.cholesky(inverse, upper=True).float()
-        self.shares = factor / factor.diagonal()[:, None]
-        self.cost = factor.diagonal().pow(-2)  # of an error in a column, once the later ones have made up for it
+        backwards = self.order.flip(0)
+        factor = torch.linalg.cholesky(Moments(moments.matrix[backwards[:, None], backwards], moments.doubt).damped())
+        factor = factor.float().flip(0, 1).T
+        self.cost = factor.diagonal().square()  # of an error in a column, once the later ones have made up for it
+        self.takes = factor / factor.diagonal()[:, None]  # each column's share of the errors in those before it
 
     def round(self, rows: Tensor, refinements: int = 0) -> tuple[Tensor, Tensor]:
-        scales = search_scales(rows, self.encoding, self.cost[self.order.argsort()])
-        columns, groups = rows.T[self.order], self.order // self.size
-        codes, batch = torch.empty_like(columns), self.size if self.by_group else _BATCH_COLUMNS
-        for start in range(0, len(columns), batch):
-            now, later = slice(start, start + batch), slice(start + batch, None)
+        if self.by_group and self.encoding.scale_dtype != "multiple":
+            scales = rows.new_empty(len(rows), rows.shape[1] // self.size, dtype=dtype_of(self.encoding))
+        else:
+            scales = search_scales(rows, self.encoding, self.cost[self.order.argsort()])
+        errors, groups = rows.T[self.order].contiguous(), self.order // self.size  # all is lost until it is rounded
+        codes, batch = torch.empty_like(errors), self.size if self.by_group else _BATCH_COLUMNS
+        for start in range(0, len(errors), batch):
+            now = slice(start, start + batch)
+            shares = torch.linalg.solve_triangular(
+                self.takes[now, now], torch.eye(len(codes[now])).to(rows), upper=False
+            )
+            wanted = errors[now] + shares @ (self.takes[now, :start].contiguous() @ errors[:start])
             if self.by_group:
                 group = int(groups[start])
-                tried = storable(candidate_scales(columns[now].T, self.encoding), self.encoding, scales, group)
-                codes[now], errors, best = self._round_batch(columns[now], tried.T.contiguous()[None], now)
+                tried = storable(candidate_scales(wanted.T, self.encoding), self.encoding, scales, group)
+                codes[now], best = self._round_batch(wanted, tried.T.contiguous()[None], shares, self.cost[now])
                 scales[:, group] = tried.gather(1, best[:, None])[:, 0]
             else:
-                codes[now], errors, _ = self._round_batch(columns[now], scales.float().T[groups[now], None], now)
-            columns[later].addmm_(self.shares[now, later].T, errors, alpha=-1)
+                fixed = scales[:, groups[now]].float().T.contiguous()[:, None]
+                codes[now], _ = self._round_batch(wanted, fixed, shares, self.cost[now])
+            errors[now] -= codes[now] * scales[:, groups[now]].T
         codes = codes[self.order.argsort()].T.contiguous()
+        damped = self.moments.damped().float() if refinements else self.moments.matrix
         for _ in range(refinements):
-            scales = _refitted_scales(rows, codes, scales, self.moments, self.encoding)
-            codes = _refitted_codes(rows, codes, scales, self.moments, self.encoding)
+            scales = _refitted_scales(rows, codes, scales, damped, self.encoding)
+            codes = _refitted_codes(rows, codes, scales, damped, self.encoding)
         return codes.to(torch.int8), scales
 
-    def _round_batch(self, columns: Tensor, scales: Tensor, span: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """`scales` is [columns or 1, tries, rows]. Returns each row's best try: codes, errors and number."""
+    def _round_batch(self, columns: Tensor, scales: Tensor, shares: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
+        """`scales` is [columns or 1, tries, rows]. Returns each row's best try: its codes and its number."""
         errors = columns[:, None].repeat(1, scales.shape[1], 1)
-        codes, scales, shares = torch.empty_like(errors), scales.expand_as(errors), self.shares[span, span]
-        flat = errors.flatten(1)
+        codes, scales, flat = torch.empty_like(errors), scales.expand_as(errors), errors.flatten(1)
         for index, (error, code, scale) in enumerate(zip(errors, codes, scales, strict=True)):
             torch.div(error, scale, out=code).round_().clamp_(*self.encoding.limits)
             error.addcmul_(code, scale, value=-1)
-            flat[index + 1 :].addr_(shares[index, index + 1 :], flat[index], alpha=-1)
-        best = (self.cost[span] @ flat.square()).view(errors.shape[1:]).argmin(0)
-        return codes.take_along_dim(best[None, None], 1)[:, 0], errors.take_along_dim(best[None, None], 1)[:, 0], best
+            # Columns further on take the errors of a whole stretch at once.
+            stop = index - index % _STRETCH + _STRETCH
+            if index + 1 < stop:
+                flat[index + 1 : stop].addcmul_(shares[index + 1 : stop, index, None], flat[index], value=-1)
+            else:
+                flat[stop:].addmm_(shares[stop:, stop - _STRETCH : stop], flat[stop - _STRETCH : stop], alpha=-1)
+        best = (cost @ flat.square_()).view(errors.shape[1:]).min(0).indices
+        return codes.take_along_dim(best[None, None], 1)[:, 0], best
 
 
 def _refitted_scales(

@@ -46,13 +46,13 @@ def candidate_scales(groups: Tensor, encoding: WeightEncoding) -> Tensor:
 def storable(wanted: Tensor, encoding: WeightEncoding, scales: Tensor, group: int) -> Tensor:
     """The values nearest to `wanted` that can replace one group's among `scales`, in each row."""
     if encoding.scale_dtype != "multiple":
-        return _in_dtype(wanted, _dtype_of(encoding))
+        return _in_dtype(wanted, dtype_of(encoding))
     like, largest = scales[:, group, None], scales.amax(1, keepdim=True)
     unit = largest / BLOCK_MULTIPLES
     return torch.where(like == largest, like, (wanted / unit).round().clamp(1, BLOCK_MULTIPLES) * unit)
 
 
-def _dtype_of(encoding: WeightEncoding) -> torch.dtype:
+def dtype_of(encoding: WeightEncoding) -> torch.dtype:
     return torch.float32 if encoding.scale_dtype == "multiple" else getattr(torch, encoding.scale_dtype)
 
 
@@ -61,7 +61,7 @@ def _in_dtype(scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _search(groups: Tensor, encoding: WeightEncoding, importance: Tensor) -> Tensor:
-    (low, high), dtype = encoding.limits, _dtype_of(encoding)
+    (low, high), dtype = encoding.limits, dtype_of(encoding)
 
     def error_of(scales: Tensor) -> Tensor:
         rounded = (groups / scales).round_().clamp_(low, high).mul_(scales)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pteline.model.decoder import Head, Layer, Parts, embedded
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX
-from pteline.quant.gptq import Moments, damped_outputs, share_left
+from pteline.quant.gptq import Moments, damped_outputs, plus_product, share_left
 
 SENSITIVITY_FILE = "sensitivity.safetensors"
 # Suffixes to a part's name.
@@ -51,23 +51,35 @@ class _ObservedParts(Parts):
             "first": gradient[0].square().sum(),
             "others": gradient[1:].square().sum(1).mean(),
             "rows": scaled.square().sum(0),
-            "inputs": directions.T @ directions,
         }
         if name.endswith((".q_proj", ".k_proj")):
             by_head = scaled.view(len(scaled), -1, self.spec.head_dim).transpose(0, 1)
             found["outputs"] = by_head.mT @ by_head
-        self.sums[name] = {key: self.sums[name].get(key, 0) + value for key, value in found.items()}
+        sums = self.sums[name]
+        sums |= {key: sums.get(key, 0) + value for key, value in found.items()}
+        if _first_reader(name) == name:
+            sums["inputs"] = plus_product(sums.get("inputs"), directions, directions)
 
     def results(self, tokens: int) -> dict[str, Tensor]:
         results = {}
+        shares = {
+            name: share_left(Moments.over(sums["inputs"], _USUAL_TOKENS).damped())
+            for name, sums in self.sums.items()
+            if "inputs" in sums
+        }
         for name, sums in self.sums.items():
-            left = share_left(Moments.over(sums["inputs"], _USUAL_TOKENS).damped())
+            left = shares[_first_reader(name)]
             if "outputs" in sums:
                 results[name + OUTPUTS] = sums["outputs"] / tokens
                 left = left * share_left(damped_outputs(sums["outputs"]))
             results[name + ROWS] = sums["rows"] * left.float() / (2 * tokens)
             results[name + FIRST] = sums["first"] / sums["others"].clamp(min=1e-30)
         return results
+
+
+def _first_reader(name: str) -> str:
+    """Of the linears that have the same input."""
+    return name.replace(".k_proj", ".q_proj").replace(".v_proj", ".q_proj").replace(".up_proj", ".gate_proj")
 
 
 def measure_sensitivity(
