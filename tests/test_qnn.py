@@ -1,6 +1,7 @@
 """Qualcomm's real compiler and emulator, called directly."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
@@ -12,6 +13,7 @@ from pteline.backends.qnn.audit import audit_encodings
 from pteline.backends.qnn.compiler import compile_options
 from pteline.backends.qnn.lowering import CONTENTS_FILE, LoweredShard, record_graph, write_shard
 from pteline.backends.qnn.simulation import simulate, simulator_of
+from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings
 from pteline.quant.simulation import QuantizedParts
@@ -166,6 +168,22 @@ def test_one_changed_prefill_scale_fails_the_audit_with_both_values(tensor, name
     ).mismatches
     assert mismatch.startswith(named) and str(right) in mismatch and str(wrong) in mismatch
     assert "prefill_forward, shard 2" in mismatch
+
+
+def test_copying_binaries_from_disk_gives_the_file_that_executorch_writes_from_memory(npu, tmp_path, monkeypatch):
+    built = npu.build_here("lower npu assembly")
+    lowered = [built[f"lower npu part-{number}"] for number in (1, 2)]
+    copied = assembled(npu, built, lowered, tmp_path / "copied")
+    monkeypatch.setattr("pteline.backends.qnn.assembly.BytesOnDisk", Path.read_bytes)
+    assert assembled(npu, built, lowered, tmp_path / "plain").read_bytes() == copied.read_bytes()
+
+
+def test_the_compilers_traffic_is_kept_for_each_method(npu):
+    folder = npu.build_here("lower npu assembly")["lower npu assembly"]
+    decode, prefill = (FileTraffic.read(folder / TRAFFIC_FILE).methods[m] for m in ("kv_forward", "prefill_forward"))
+    spec = npu.request().checkpoint.spec
+    assert decode.read_bytes > spec.vocab_size * spec.hidden_size  # the head, at least
+    assert prefill.read_bytes > decode.read_bytes and prefill.written_bytes >= 16 * spec.vocab_size * 2  # its logits
 
 
 def test_every_shard_of_every_method_gets_the_largest_spill_fill_size(npu, tmp_path):

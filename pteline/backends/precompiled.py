@@ -1,13 +1,45 @@
 """Calling a delegate that was compiled in another process from a graph that is being exported."""
 
+import os
+import shutil
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO, Self
 
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor
 from torch.fx import Graph
 
 MakeResults = Callable[..., Sequence[Tensor]]
+
+
+class BytesOnDisk(bytes):
+    """Stands for a delegate's program, which ExecuTorch only hashes, measures and hands to a `CopyingWriter`."""
+
+    def __new__(cls, path: Path) -> Self:
+        return super().__new__(cls, os.fsencode(path))
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(self))
+
+    def __len__(self) -> int:
+        return self.path.stat().st_size
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class CopyingWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def write(self, content: bytes) -> None:
+        if isinstance(content, BytesOnDisk):
+            with content.path.open("rb") as source:
+                shutil.copyfileobj(source, self._file)
+        else:
+            self._file.write(content)
 
 
 class _ShapesOnly:

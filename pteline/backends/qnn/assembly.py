@@ -9,7 +9,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor, nn
 
 from pteline.backends.lookup import HalfEmbedding, QuantizedEmbedding
-from pteline.backends.precompiled import precompiled
+from pteline.backends.precompiled import BytesOnDisk, CopyingWriter, precompiled
 from pteline.backends.qnn.compiler import Binary, Port, Ports, compile_options
 from pteline.backends.qnn.graph import LOGITS, MASK, cache_names
 from pteline.backends.qnn.lowering import (
@@ -22,6 +22,7 @@ from pteline.backends.qnn.lowering import (
     LoweredShard,
 )
 from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY, WINDOW_MASK_RUNNERS
+from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
 from pteline.checkpoint.tokenizer import TokenSettings
 from pteline.model.spec import EMBEDDING, ModelSpec
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings
@@ -71,7 +72,7 @@ class _Encoder(nn.Module):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.ports = LoweredShard.read(folder / CONTENTS_FILE).binary.graphs[STATIC_ENCODER]
-        self.delegate = _delegate((folder / BINARY_FILE).read_bytes(), self.ports, (folder / OPTIONS_FILE).read_bytes())
+        self.delegate = _delegate(BytesOnDisk(folder / BINARY_FILE), self.ports, (folder / OPTIONS_FILE).read_bytes())
 
     def exported(self) -> torch.export.ExportedProgram:
         return torch.export.export(self, tuple(map(_empty, self.ports.inputs)))
@@ -93,7 +94,7 @@ def assemble(
 ) -> None:
     encodings = Encodings.read(quantized / ENCODINGS_FILE)
     shards = [LoweredShard.read(folder / CONTENTS_FILE) for folder in lowered]
-    binaries = [(folder / BINARY_FILE).read_bytes() for folder in lowered]
+    binaries: list[bytes] = [BytesOnDisk(folder / BINARY_FILE) for folder in lowered]
     spill_fill = max(shard.binary.spill_fill_bytes for shard in shards) if len(shards) > 1 else 0
     options = compile_options(soc, encodings.arithmetic == "float16", weight_sharing, spill_fill)
     methods = {name: _Method(name, spec, shards, binaries, options).exported() for name in shards[0].inputs}
@@ -124,7 +125,8 @@ def assemble(
         segment_alignment=_BINARY_ALIGNMENT,
     )
     with (out / MODEL_FILE).open("wb") as file:
-        edge.to_executorch(config).write_to_file(file)
+        edge.to_executorch(config).write_to_file(CopyingWriter(file))
+    FileTraffic.of([shard.traffic for shard in shards]).write(out / TRAFFIC_FILE)
 
 
 def _lookups(parts: QuantizedParts, first_shard: Binary) -> dict[str, torch.export.ExportedProgram]:

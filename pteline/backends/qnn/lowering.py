@@ -7,6 +7,7 @@ from pteline.backends.qnn.compiler import Binary, compile_graphs, compile_option
 from pteline.backends.qnn.encoder_graph import PIXELS, encoder_stages, with_encoders_norms
 from pteline.backends.qnn.graph import LOGITS, MASK, Cache, cache_names, place, residual_name, run_layers
 from pteline.backends.qnn.netlist import Netlist, Recorder, Wire
+from pteline.backends.qnn.traffic import Traffic, counting
 from pteline.backends.sharding import SHARD_FILE, Shard
 from pteline.model.encoder import encoder_of
 from pteline.model.spec import ModelSpec
@@ -28,6 +29,7 @@ class LoweredShard(Stored):
     binary: Binary
     inputs: dict[str, list[str]]
     outputs: dict[str, list[str]]
+    traffic: dict[str, Traffic]
 
 
 def lower_shard(
@@ -56,14 +58,15 @@ def lower_encoder(out: Path, spec: ModelSpec, quantized: Path, soc: str, qnn_sdk
 
 
 def write_shard(out: Path, graphs: dict[str, Netlist], options: bytes) -> None:
-    (out / BINARY_FILE).write_bytes(compile_graphs(graphs, options))
+    with counting(list(graphs)) as traffic:
+        (out / BINARY_FILE).write_bytes(compile_graphs(graphs, options))
     binary = read_binary((out / BINARY_FILE).read_bytes(), options)
     outputs = {}
     for method, graph in graphs.items():
         ours = {f"output_{name.replace('.', '_')}": name for name in graph.outputs}
         outputs[method] = [ours[port.name] for port in binary.graphs[method].outputs]
     inputs = {method: list(graph.inputs) for method, graph in graphs.items()}
-    LoweredShard(binary=binary, inputs=inputs, outputs=outputs).write(out / CONTENTS_FILE)
+    LoweredShard(binary=binary, inputs=inputs, outputs=outputs, traffic=traffic).write(out / CONTENTS_FILE)
 
 
 def record_graph(parts: QuantizedParts, layers: range, length: int, context: int) -> Netlist:

@@ -10,6 +10,7 @@ from pteline.backends.qnn.options import DELEGATE_ID
 from pteline.backends.qnn.sdk import load_sdk
 from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulator_of
 from pteline.backends.qnn.spot_check import SpotCheck, answer_length, on_one_core, shared_length, spot_check
+from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
 from pteline.checkpoint.reader import Checkpoint
 from pteline.evaluation.answers import ANSWERS_FILE, STORY_PROMPT, FloatAnswers
 from pteline.evaluation.checks import agrees_in_snr, no_problems
@@ -65,7 +66,7 @@ def measure(
         graphs = static_model(load_program((twin or model) / MODEL_FILE))
         seen = spot_check(graphs, UPDATERS[kv_updater], tokenizer, tokens, answer_length(parameter_count(spec)))
     report_progress(3, 4)
-    notes = [_EMULATOR_NOTE, *([_TWIN_NOTE] if twin else [])]
+    notes = [_EMULATOR_NOTE, *([_TWIN_NOTE] if twin else []), *FileTraffic.read(model / TRAFFIC_FILE).notes()]
     if seen.modes_compared:
         shared, count = shared_length(*seen.answers.values()), len(seen.answers["kv"])
         notes.append(f"On the emulator, hybrid and kv mode share the first {shared} of {count} greedy tokens.")
