@@ -10,7 +10,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,qnn,openvino,lm-eval]'
+	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,qnn,openvino,dask,lm-eval]'
 	@# pip would compile on one core. Some packages ship files that are not valid Python.
 	.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 	touch $@

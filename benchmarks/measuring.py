@@ -9,6 +9,7 @@ import resource
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
@@ -38,17 +39,20 @@ def parsed(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return given
 
 
-def cost_of(command: list, folder: Path, environment: dict[str, str] | None = None) -> dict[str, float]:
-    """Wall time, CPU time, and the peak of all its processes' memory together (PSS). Output goes to `folder/log`."""
+def cost_of(
+    command: list, folder: Path, environment: dict[str, str] | None = None, watch: Callable = lambda process: None
+) -> dict[str, float]:
+    """Wall time, CPU time, and the peak of all its processes' memory together (PSS). Output goes to `folder`."""
     folder.mkdir(exist_ok=True)
     # ExecuTorch looks for flatc on PATH.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path} | (environment or {})
     cpu, started, peak = _cpu_of_children(), time.monotonic(), 0
-    with (folder / "log").open("wb") as log:
-        process = psutil.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=log, stderr=log)
+    with (folder / "log").open("wb") as log, (folder / "out").open("wb") as out:
+        process = psutil.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=out, stderr=log)
     while process.poll() is None:
         peak = max(peak, _memory_of_tree(process))
+        watch(process)
         time.sleep(_SAMPLE_SECONDS)
     if process.returncode:
         sys.exit(f"{command} failed; see {folder / 'log'}")
@@ -57,6 +61,14 @@ def cost_of(command: list, folder: Path, environment: dict[str, str] | None = No
         "CPU time (s)": round(_cpu_of_children() - cpu),
         "peak memory (GB)": round(peak / 1e9, 2),
     }
+
+
+def cold_run(target: str, folder: Path) -> tuple[dict[str, float], Path]:
+    """Of the shipped config: its cost, and its bundle."""
+    cost = cost_of([*PTELINE, "run", CONFIG, "--target", target, "--workspace", "workspace", "--json"], folder)
+    summary = json.loads((folder / "out").read_text())["targets"][target]
+    lowering = sum(summary["stages"][stage]["seconds"] for stage in ("shard", "lower"))
+    return cost | {"shard and lower, all steps summed (s)": round(lowering)}, Path(summary["bundle"])
 
 
 def accuracy_of(model: Path, text: Path) -> dict[str, float]:

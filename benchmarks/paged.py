@@ -47,6 +47,16 @@ def throughputs(ours: Path, theirs: Path) -> dict[str, dict]:
             "eight at once (tokens/s)": round(len(prompts) * _NEW_TOKENS / together),
             "gain": round(alone / together, 2),
         }
+    long = (tokenizer.encode(_PROMPTS[0]) * 256)[:256]
+    pipeline = open_pipeline(theirs, 256 + 128, 1, {})
+    first, whole = (
+        statistics.median(seconds(lambda n=count: greedy_tokens(pipeline, [long], n)) for _ in range(1 + _ROUNDS))
+        for count in (1, 128)
+    )
+    results["OpenVINO GenAI"] |= {
+        "prefill of 256 (tokens/s)": round(256 / first),
+        "decode after it (tokens/s)": round(127 / (whole - first)),
+    }
     steps = []
     Batcher(model, lambda pool: steps.append((sum(len(held.tokens) for held in pool.live), pool.in_use))).answer(
         tokenizer, prompts, sampling
@@ -58,7 +68,8 @@ def throughputs(ours: Path, theirs: Path) -> dict[str, dict]:
 
 def main() -> None:
     folder = parsed(new_folder_parser(__doc__)).folder
-    cost_of([*PTELINE, "run", CONFIG.with_name("paged.yaml"), "--workspace", folder / "workspace"], folder)
+    quickly = [f"--set=targets.{name}.effort=fast" for name in ("cpu", "openvino")]  # the files run as fast
+    cost_of([*PTELINE, "run", CONFIG.with_name("paged.yaml"), "--workspace", "workspace", *quickly], folder)
     releases = folder / "workspace/releases/smollm2-135m-paged"
     report(throughputs(*(find_bundle(releases / name).folder for name in ("cpu", "openvino"))), folder)
 

@@ -1,18 +1,20 @@
 """pteline's whole cold run beside ExecuTorch's export_llm, and both files in the stock runner."""
 
 import statistics
+import timeit
 from pathlib import Path
 
-from measuring import CONFIG, MODEL, PTELINE, accuracy_of, cost_of, new_folder_parser, parsed, report
+import torch
+
+from measuring import MODEL, accuracy_of, cold_run, cost_of, new_folder_parser, parsed, report
 from pteline.checkpoint.source import fetch
 from pteline.runtime.kernels import load_kernels
-from pteline.store.releases import find_bundle
 from xnnpack_peer import export_command
 
 _ROUNDS = 9
 _NEW_TOKENS = 128
 # Both files carry on with a repetition, so neither stops early.
-_PROMPT = "The quick brown fox jumps over the lazy dog. " * 24
+_PROMPT = "The quick brown fox jumps over the lazy dog. " * 25 + "The quick brown fox jumps"
 
 
 def stock_runner_rates(models: dict[str, Path], tokenizer: Path) -> dict[str, dict[str, str]]:
@@ -38,6 +40,12 @@ def stock_runner_rates(models: dict[str, Path], tokenizer: Path) -> dict[str, di
     return {name: {row: _spread(values[1:]) for row, values in rows.items()} for name, rows in rates.items()}
 
 
+def read_bandwidth() -> float:
+    """Bytes a second that all cores read from memory: the best of several passes over far more than the caches hold."""
+    values = torch.ones(128_000_000)
+    return values.nbytes / min(timeit.repeat(values.sum, number=1, repeat=20))
+
+
 def _spread(values: list[float]) -> str:
     return f"{statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f})"
 
@@ -45,13 +53,11 @@ def _spread(values: list[float]) -> str:
 def main() -> None:
     given, checkpoint = parsed(new_folder_parser(__doc__)), fetch(MODEL)  # neither side is timed downloading
     ours, theirs = given.folder / "pteline", given.folder / "export_llm"
-    results = {
-        "pteline": cost_of([*PTELINE, "run", CONFIG, "--target", "cpu", "--workspace", ours / "workspace"], ours),
-        "export_llm": cost_of(export_command(checkpoint, theirs), theirs),
-    }
-    bundle = find_bundle(ours / "workspace/releases/smollm2-135m/cpu").folder
+    cost, bundle = cold_run("cpu", ours)
+    results = {"pteline": cost, "export_llm": cost_of(export_command(checkpoint, theirs), theirs)}
     models = {"pteline": bundle / "model.pte", "export_llm": theirs / "peer.pte"}
     rates = stock_runner_rates(models, bundle / "tokenizer.json")
+    results["pteline"]["memory bandwidth (GB/s)"] = round(read_bandwidth() / 1e9, 1)
     for name, model in models.items():
         results[name] |= {"file (MB)": round(model.stat().st_size / 1e6, 1), **rates[name]}
         results[name] |= accuracy_of(model, given.text) if given.text else {}

@@ -6,7 +6,7 @@ targets:
     backend: xnnpack
     quantization: 8da4w
     max_seq_len: 1024
-    prefill_ar_len: 128
+    prefill_ar_len: 256
   sm8650:
     backend: qnn
     soc: SM8650

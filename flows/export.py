@@ -6,6 +6,7 @@ from prefect import State, flow
 from prefect.futures import PrefectFuture, as_completed
 from prefect.states import Completed, Failed
 
+from pteline.flows.cluster import with_cluster
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.recording import is_to_record
 from pteline.pipeline.step import Step
@@ -42,6 +43,11 @@ def carry_out(execution: Execution) -> State[Any]:
 
 def run_steps(execution: Execution) -> None:
     """A step that fails stops only the steps that need it."""
+    with with_cluster(execution):
+        _submit_all(execution)
+
+
+def _submit_all(execution: Execution) -> None:
     futures: dict[Step, PrefectFuture[str]] = {}
     running: dict[PrefectFuture[str], Piece] = {}
     try:

@@ -13,10 +13,10 @@ from pydantic import Field
 from pteline.config import Config, load_config
 from pteline.errors import PtelineError
 from pteline.flows.export import EXPORT_FLOW, carry_out
-from pteline.pipeline.cores import available_cores
 from pteline.pipeline.execution import Execution, executing
-from pteline.pipeline.planning import check_disk_space
+from pteline.pipeline.planning import check_room
 from pteline.pipeline.request import Request, prepare
+from pteline.pipeline.slots import available_cores
 from pteline.pipeline.tidings import is_rejection, tidings_of_refusal
 from pteline.quant.methods import Effort
 from pteline.store.workspace import Workspace, default_root
@@ -53,7 +53,7 @@ def export_config(
 
 def checked(config: Config, targets: list[str]) -> Request:
     request = prepare(config, Workspace(default_root()), targets)
-    check_disk_space(request)
+    check_room(request)
     return request
 
 

@@ -1,14 +1,25 @@
 """Private. The child's side of a step: run its job in a scratch folder, and store the result in one rename."""
 
+import shutil
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from pteline.process.shortcuts import take_shortcuts
 from pteline.process.worker import call
 from pteline.store.artifacts import FILES_FOLDER, ArtifactStore
 
 
-def build(function: str, arguments: dict[str, Any], store: Path, key: str, scratch: Path) -> dict[str, str]:
+def build(
+    function: str, arguments: dict[str, Any], store: Path, key: str, scratch: Path, unfinished: Path | None = None
+) -> dict[str, str]:
+    """A job that can resume gets `unfinished`, a folder that outlives a failure."""
     staged = scratch / "artifact"
     (staged / FILES_FOLDER).mkdir(parents=True)
-    call(function, {"out": staged / FILES_FOLDER, **arguments})
-    return ArtifactStore(store).commit(key, staged).files
+    import_module(function.partition(":")[0])
+    take_shortcuts()
+    call(function, {"out": staged / FILES_FOLDER, **arguments, **({"unfinished": unfinished} if unfinished else {})})
+    files = ArtifactStore(store).commit(key, staged).files
+    if unfinished:
+        shutil.rmtree(unfinished, ignore_errors=True)
+    return files

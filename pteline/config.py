@@ -1,5 +1,6 @@
 """The pipeline's config file. Reading it imports neither torch nor Prefect."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Annotated, Any, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     Field,
     PositiveFloat,
     SerializeAsAny,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -51,8 +54,15 @@ def absolute_remote(remote: str, base: Path) -> str:
     if is_s3(remote):
         return s3_address(remote)
     if "://" in remote and not remote.startswith("file://"):
-        raise ValueError("a release store is a folder, or s3://bucket/folder. A server goes in AWS_ENDPOINT_URL.")
+        raise ValueError("a store is a folder, or s3://bucket/folder. A server goes in AWS_ENDPOINT_URL.")
     return str(base / expanded(remote.removeprefix("file://")))
+
+
+def _bytes_in(size: object) -> int:
+    with contextlib.suppress(ValidationError):
+        if (count := int(TypeAdapter(ByteSize).validate_python(size))) >= 1_000_000:
+            return count
+    raise ValueError(f"should be a size with its unit, such as 8GB, got {size!r}.")
 
 
 def _located(given: str, info: ValidationInfo) -> str:
@@ -77,18 +87,22 @@ class ValidationConfig(DeviceGates):
     max_ppl_ratio: PositiveFloat | None = None
 
 
+_Remote = Annotated[
+    str, Field(min_length=1), AfterValidator(lambda remote, info: absolute_remote(remote, info.context or Path.cwd()))
+]
+
+
+class CacheConfig(Settings):
+    remote: _Remote | None = None
+
+
 class PublishConfig(Margins):
-    remote: str | None = Field(default=None, min_length=1)
+    remote: _Remote | None = None
     all_or_nothing: bool = False
     dvc: bool | None = None  # None is true in a DVC project
     dvc_push: bool = False
     git_commit: bool = False
     git_push: bool = False
-
-    @field_validator("remote")
-    @classmethod
-    def _located(cls, remote: str | None, info: ValidationInfo) -> str | None:
-        return remote and absolute_remote(remote, info.context or Path.cwd())
 
     @model_validator(mode="after")
     def _has_something_to_push(self) -> Self:
@@ -109,8 +123,20 @@ class Config(Settings):
     publish: PublishConfig = PublishConfig()
     schedule: Schedule | None = None
     step_timeout_minutes: PositiveFloat | None = None
+    cache: CacheConfig = CacheConfig()
+    dask: str | None = None
+    max_memory: Annotated[int, BeforeValidator(_bytes_in)] | None = None
 
     _folder: Path
+
+    @field_validator("dask")
+    @classmethod
+    def _has_a_store(cls, address: str | None, info: ValidationInfo) -> str | None:
+        if address and not re.fullmatch(r"((tcp|tls)://)?[^\s/]+:\d{1,5}", address):
+            raise ValueError(f"should be a Dask scheduler's address, such as tcp://10.0.0.5:8786, got {address!r}.")
+        if address and "cache" in info.data and not info.data["cache"].remote:
+            raise ValueError("workers need a store to share. Set cache.remote, such as s3://bucket/cache.")
+        return address
 
     def model_post_init(self, context: Path | None) -> None:
         self._folder = context or Path.cwd()

@@ -8,7 +8,8 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE, CachePolicy
 from prefect.futures import PrefectFuture
 
-from pteline.pipeline.execution import Execution, Outcome
+from pteline.pipeline.building import Outcome
+from pteline.pipeline.execution import Execution
 from pteline.pipeline.recording import record
 from pteline.pipeline.step import Step
 from pteline.store.artifacts import Artifact

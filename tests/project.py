@@ -167,6 +167,12 @@ class Project:
                 return {step.label: artifact.folder for step, artifact in artifacts.items()}
         raise KeyError(last)
 
+    def worker(self):
+        """Of a running step, if there is one. It is a fork of its guard, which is a fork of the warm process."""
+        with contextlib.suppress(psutil.Error):
+            forks = {p.pid: p.ppid() for p in self.processes() if "pteline.process.warm" in p.cmdline()}
+            return next((psutil.Process(pid) for pid, parent in forks.items() if forks.get(parent) in forks), None)
+
     def processes(self):
         everyone = psutil.process_iter(["environ"])
         return [p for p in everyone if (p.info["environ"] or {}).get("TEST_PROJECT") == str(self.folder)]

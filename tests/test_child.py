@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -113,3 +115,15 @@ def test_nothing_outlives_a_parent_killed_with_sigkill(tmp_path):
         wait_until((tmp_path / "pids").exists)
         parent.kill()
     assert_nothing_is_left(tmp_path)
+
+
+def test_the_faster_matrix_products_keep_float32s_precision():
+    code = """
+import torch
+from pteline.process.shortcuts import take_shortcuts
+take_shortcuts()
+x = torch.randn(512, 512, generator=torch.Generator().manual_seed(0))
+print(float(((x @ x).double() - x.double() @ x.double()).abs().max()))
+"""
+    environment = {name: value for name, value in os.environ.items() if "MAX" not in name}
+    assert float(subprocess.check_output([sys.executable, "-c", code], env=environment)) < 1e-3  # bfloat16 gives 0.2

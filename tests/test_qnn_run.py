@@ -33,15 +33,13 @@ def test_the_bundle_says_what_ran_and_what_did_not(npu):
     described = npu.json("inspect", npu.releases)
     manifest, (report,) = described["manifest"], npu.releases.glob("*/report.html")
     assert manifest["versions"]["qnn_sdk"].startswith("2.49")
-    assert {name: runner["accepts"] for name, runner in described["runners"].items()} == {
-        "TextLLMRunner": False,
-        "qnn_llama_runner": True,
-    }
+    assert [name for name, runner in described["runners"].items() if runner["accepts"]] == ["qnn_llama_runner"]
     places = {row["tensor"]: len(row["places"]) for row in described["shared_encodings"]["tensors"]}
     assert (places["the V cache of layer 1"], places["the edge after shard 1"]) == (4, 4)
     assert described["shared_encodings"]["status"] == "passed"
     assert [rung["status"] for rung in manifest["measurements"]["rungs"]][-2:] == ["passed", "not run"]
     assert "it ran a twin" in report.read_text() and "share the first 16 of 16 greedy tokens" in report.read_text()
+    assert "a call of prefill_forward reads" in report.read_text()
 
 
 def test_the_emulator_agrees_with_the_simulation_and_is_never_timed(npu, tmp_path):
@@ -92,8 +90,7 @@ def test_a_shard_that_fails_reruns_alone(npu):
     longer = ("--set", "targets.npu.prefill_ar_len=32")
     process = npu.start("stage", "lower", "pteline.yaml", "--json", *longer)
     wait_until(lambda: len(list(npu.workspace.glob("logs/*/lower-npu-part-1.log"))) == 2)
-    worker = wait_until(lambda: next((p for p in npu.processes() if "pteline.process.worker" in p.cmdline()), None))
-    worker.send_signal(signal.SIGSEGV)
+    wait_until(npu.worker).send_signal(signal.SIGSEGV)
     assert "lower npu part-1 crashed" in finish(process, expect=1).stderr
     logs = Path(npu.json("stage", "lower", "pteline.yaml", *longer)["logs"])
     assert sorted(log.stem for log in logs.iterdir()) == ["lower-npu-assembly", "lower-npu-part-1"]

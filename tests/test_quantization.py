@@ -170,6 +170,32 @@ def test_each_method_brings_unseen_text_closer_to_transformers_and_repeats_exact
     assert torch.equal(everything, logits_with("again"))
 
 
+@pytest.mark.parametrize(("stop_after", "is_damaged"), [(1, False), (3, False), (3, True)])
+def test_quantize_goes_on_after_its_last_finished_block_to_the_same_bytes(stop_after, is_damaged, project, monkeypatch):
+    request, built = project.request(), project.build_here("quantize cpu")
+    (target,), unfinished, finished = request.targets, project.folder / "unfinished", []
+
+    def run(name, stop=None):
+        def progress(done, total):
+            finished.append(done)
+            if done == stop:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr("pteline.quant.quantizer.report_progress", progress)
+        (out := project.folder / name).mkdir()
+        inputs = (target.encodings, request.methods(target), built["calibrate statistics"], target.choices)
+        quantize(out, request.checkpoint, *inputs, unfinished=unfinished)
+        return folder_digests(out)
+
+    with pytest.raises(KeyboardInterrupt):
+        run("stopped", stop_after)
+    shutil.rmtree(project.folder / "stopped")
+    if is_damaged:
+        (unfinished / "layers.0.safetensors").write_bytes(b"")
+    assert run("resumed") == folder_digests(built["quantize cpu"])
+    assert finished[stop_after] == (1 if is_damaged else stop_after + 1)
+
+
 def test_a_seed_repeats_every_byte_and_another_one_changes_them(project):
     def weights(seed):
         shutil.rmtree(project.workspace, ignore_errors=True)

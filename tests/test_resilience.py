@@ -24,14 +24,6 @@ def start_and_reach(project, log, *arguments, command=("run",)):
     return process
 
 
-def worker_of_step(project):
-    def find():
-        workers = (p for p in project.processes() if "scratch" in p.info["environ"].get("TMPDIR", ""))
-        return next((p for p in workers if "pteline.process.worker" in p.cmdline()), None)
-
-    return wait_until(find)
-
-
 def assert_clean(project):
     wait_until(lambda: not project.processes(), seconds=60)
     store = Workspace(project.workspace).artifacts
@@ -59,7 +51,7 @@ def test_a_run_killed_in_any_stage_leaves_nothing_and_resumes(project):
 @pytest.mark.parametrize(("death", "kind"), [(signal.SIGSEGV, "crash"), (signal.SIGKILL, "out_of_memory")])
 def test_a_worker_that_dies_is_a_named_error(death, kind, published):
     process = start_and_reach(published, "lower-cpu-assembly", "--set", "targets.cpu.max_seq_len=96")
-    worker_of_step(published).send_signal(death)
+    wait_until(published.worker).send_signal(death)
     target = json.loads(finish(process, expect=1).stdout)["targets"]["cpu"]
     assert (target["status"], target["cause"], target["error"]["kind"]) == ("failed", "lower", kind)
     assert list(target["stages"]) == STAGES
@@ -68,7 +60,7 @@ def test_a_worker_that_dies_is_a_named_error(death, kind, published):
 
 def test_an_interrupt_stops_everything(published):
     process = start_and_reach(published, "lower-cpu-assembly", "--set", "targets.cpu.max_seq_len=96")
-    worker = worker_of_step(published)
+    worker = wait_until(published.worker)
     worker.suspend()  # so that the run can end only by killing it
     process.send_signal(signal.SIGINT)
     assert "Interrupted" in finish(process, expect=1).stderr

@@ -125,7 +125,7 @@ class Backend(Protocol[Options]):
     keeps_shards: bool  # whether their number changes the file
     options: type[Options]
     recipes: tuple[str, ...]
-    # Called with `out`, `checkpoint`, `encodings`, `methods`, `statistics`, `choices` and `size_limit`.
+    # Called with `out`, `checkpoint`, `encodings`, `methods`, `statistics`, `choices`, `size_limit` and `unfinished`.
     quantize_function: str
     # Where the host can only emulate the file, `eval` scores this: from `spec`, `quantized` and `windows` to logits.
     simulate_function: str | None
@@ -157,6 +157,12 @@ class Backend(Protocol[Options]):
 
     def overhead_bytes(self, spec: ModelSpec, options: Options) -> int:
         """What the file holds beside its weights, or a little more."""
+
+    def lowering_bytes(self, spec: ModelSpec, options: Options, shard_bytes: int) -> int:
+        """The memory that lowering a shard takes."""
+
+    def running_bytes(self, options: Options, file_bytes: int, cache_bytes: int) -> int:
+        """The memory that the host's runtimes take while the file is validated."""
 
     def shard_budget(self, options: Options) -> int:
         """The most bytes of weights that `num_sharding: auto` puts in one shard."""

@@ -1,11 +1,12 @@
 """The commands and their options. Each imports its work only when it is called, to keep start-up short."""
 
+import json
 import os
 import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +16,9 @@ from pteline.cli.options import Json, Shared, WorkspacePath
 from pteline.cli.terminal import Terminal
 from pteline.errors import InputError, PtelineError, as_named_error
 from pteline.store.workspace import default_root
+
+if TYPE_CHECKING:
+    from pteline.config import Config
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(releases_app.app, name="releases")
@@ -31,6 +35,16 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. May be repeated.")
 ]
 Jobs = Annotated[int | None, typer.Option(min=1, help="Most steps at once. Default: one for each core.")]
+MaxMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The most that all processes may hold together, such as 8GB.")
+]
+
+
+def _config(path: Path, overrides: list[str] | None, max_memory: str | None) -> "Config":
+    """Read before the rest is imported, so that a mistake in it is answered at once."""
+    from pteline.config import load_config
+
+    return load_config(path, [*(overrides or []), *([f"max_memory={json.dumps(max_memory)}"] if max_memory else [])])
 
 
 def _print_version(asked: bool) -> None:
@@ -72,15 +86,17 @@ def plan(
     config: ConfigPath,
     target: Targets = None,
     overrides: Overrides = None,
+    jobs: Jobs = None,
+    max_memory: MaxMemory = None,
     as_json: Json = False,
     workspace: WorkspacePath = None,
 ) -> int:
     """Check a config, and show shards, sizes, memory and what would run."""
+    shared, loaded = context.obj.given(as_json, workspace), _config(config, overrides, max_memory)
     from pteline.cli.plan import show_plan
-    from pteline.cli.run import prepare_request
+    from pteline.cli.run import checked_request
 
-    shared = context.obj.given(as_json, workspace)
-    return show_plan(shared.terminal, prepare_request(shared.terminal, config, overrides, target, shared.workspace))
+    return show_plan(shared.terminal, checked_request(shared.terminal, loaded, target, shared.workspace), jobs)
 
 
 @app.command()
@@ -90,14 +106,15 @@ def run(
     target: Targets = None,
     overrides: Overrides = None,
     jobs: Jobs = None,
+    max_memory: MaxMemory = None,
     as_json: Json = False,
     workspace: WorkspacePath = None,
 ) -> int:
     """Calibrate, quantize, shard, lower, validate and publish."""
-    from pteline.cli.run import prepare_request, run_flow
+    shared, loaded = context.obj.given(as_json, workspace), _config(config, overrides, max_memory)
+    from pteline.cli.run import checked_request, run_flow
 
-    shared = context.obj.given(as_json, workspace)
-    request = prepare_request(shared.terminal, config, overrides, target, shared.workspace)
+    request = checked_request(shared.terminal, loaded, target, shared.workspace)
     summary, code = run_flow(shared.terminal, request, jobs)
     shared.terminal.document(summary)
     return code
@@ -130,14 +147,15 @@ def stage(
     target: Targets = None,
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="Also copy the results to OUT/NAME, for DVC.")] = None,
+    max_memory: MaxMemory = None,
     as_json: Json = False,
     workspace: WorkspacePath = None,
 ) -> int:
     """Run one stage, and any before it that are missing, without Prefect."""
-    from pteline.cli.run import prepare_request, run_stage
+    shared, loaded = context.obj.given(as_json, workspace), _config(config, overrides, max_memory)
+    from pteline.cli.run import checked_request, run_stage
 
-    shared = context.obj.given(as_json, workspace)
-    request = prepare_request(shared.terminal, config, overrides, target, shared.workspace)
+    request = checked_request(shared.terminal, loaded.model_copy(update={"dask": None}), target, shared.workspace)
     return run_stage(shared.terminal, request, name.value, out)
 
 

@@ -15,7 +15,7 @@ from pteline.backends.protocol import Backend
 from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal, size
 from pteline.errors import PtelineError, UnavailableError
-from pteline.pipeline.cores import available_cores
+from pteline.pipeline.slots import available_cores
 from pteline.records import Record
 from pteline.store.workspace import Workspace
 

@@ -6,8 +6,8 @@ from pteline.pipeline.request import Request
 from pteline.quant.encodings import Precision
 
 
-def show_plan(terminal: Terminal, request: Request) -> int:
-    plan = make_plan(request)
+def show_plan(terminal: Terminal, request: Request, jobs: int | None = None) -> int:
+    plan = make_plan(request, jobs)
     terminal.document(plan)
     terminal.say(f"{plan.name}: {plan.parameters / 1e6:.1f} million parameters in {plan.layers} layers", "bold")
     for name, target in plan.targets.items():

@@ -8,25 +8,19 @@ from functools import partial
 from pathlib import Path
 
 from pteline.cli.terminal import Bars, Terminal, size
-from pteline.config import Config, load_config
+from pteline.config import Config
 from pteline.device.tables import speed_table
 from pteline.errors import PtelineError
 from pteline.flows.launch import launch
-from pteline.pipeline.cores import available_cores
 from pteline.pipeline.dvc_outputs import check_replaceable, write_outputs
 from pteline.pipeline.execution import Event, Execution, executing
-from pteline.pipeline.planning import check_disk_space
+from pteline.pipeline.planning import check_room
 from pteline.pipeline.recording import is_to_record, record
 from pteline.pipeline.request import Request, prepare
+from pteline.pipeline.slots import available_cores
 from pteline.pipeline.step import STAGES, Step, with_ancestors
 from pteline.pipeline.summary import Summary, TargetSummary, exit_code, summarize
 from pteline.store.workspace import Workspace
-
-
-def prepare_request(
-    terminal: Terminal, config: Path, overrides: list[str] | None, targets: list[str] | None, workspace: Path
-) -> Request:
-    return checked_request(terminal, load_config(config, overrides or []), targets, workspace)
 
 
 def checked_request(terminal: Terminal, config: Config, targets: list[str] | None, workspace: Path) -> Request:
@@ -37,7 +31,7 @@ def checked_request(terminal: Terminal, config: Config, targets: list[str] | Non
 
 def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> tuple[Summary, int]:
     """The second result is the exit code."""
-    check_disk_space(request)
+    check_room(request)
     with following(terminal, request, jobs or available_cores()) as execution:
         terminal.divert_noise(execution.logs / "pteline.log")
         try:
@@ -59,7 +53,7 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
     stages = STAGES[: STAGES.index(stage) + 1]
     if out:
         check_replaceable(out, stage)
-    check_disk_space(request, stages)
+    check_room(request, stages)
     with following(terminal, request, jobs=1) as execution:
         execution.run_in_order(with_ancestors([step for step in execution.steps if step.stage in stages]))
         if not out and is_to_record(execution):  # with --out, DVC has the bundle as the stage's output

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from pteline.cli.pace import Pace
 from pteline.errors import PtelineError
 
+_NOTE_SECONDS = 60
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -65,19 +68,25 @@ class Terminal:
         columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
         bars = Progress(*columns, console=self._err, transient=True, redirect_stdout=False, redirect_stderr=False)
         with bars if self._err.is_terminal else contextlib.nullcontext():
-            yield Bars(bars)
+            yield Bars(bars, None if self._err.is_terminal or self.as_json else self.note)
 
 
 class Bars:
-    """One bar for each piece of work in hand."""
+    """One bar for each piece of work in hand. Where bars cannot be drawn, as in a log, `note` gets a line a minute."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, note: Callable[[str], None] | None) -> None:
+        self._progress, self._note, self._noted = progress, note, time.monotonic()
         self._tasks: dict[str, Any] = {}
+        self._paces: dict[str, Pace] = {}
 
     def show(self, label: str, fraction: float | None = None, suffix: str = "") -> None:
         if label not in self._tasks:
-            self._tasks[label] = self._progress.add_task(label, total=None)
+            self._tasks[label], self._paces[label] = self._progress.add_task(label, total=None), Pace()
+        if fraction is not None:
+            suffix += f": {self._paces[label].describe(fraction)}"
+            if self._note and time.monotonic() - self._noted > _NOTE_SECONDS:
+                self._noted = time.monotonic()
+                self._note(label + suffix)
         total = None if fraction is None else 1.001  # a bar that is complete stops its clock
         self._progress.update(self._tasks[label], description=label + suffix, total=total, completed=fraction)
 

@@ -11,11 +11,11 @@ from pteline.device.tuning import TUNING_FILE, TUNING_REPORT_FILES, Tuning
 from pteline.errors import GateError, InputError, LabError, PtelineError, suggestion
 from pteline.flows.connection import join
 from pteline.flows.launch import launch
-from pteline.pipeline.cores import available_cores
 from pteline.pipeline.device_steps import need_of
 from pteline.pipeline.graph import steps_of_tuning
-from pteline.pipeline.planning import check_disk_space
+from pteline.pipeline.planning import check_room
 from pteline.pipeline.request import Target
+from pteline.pipeline.slots import available_cores
 
 _BAR_WIDTH = 40
 
@@ -38,7 +38,7 @@ def tune_target(
     config = load_config(path, [*overrides, *(f"targets.{name}.{k}={json.dumps(v)}" for k, v in values.items())])
     request = checked_request(terminal, config, [name], workspace)
     _check_device(target := request.targets[0])
-    check_disk_space(request, ("calibrate", "quantize", "lower"))
+    check_room(request, ("calibrate", "quantize", "lower"))
     with following(terminal, request, jobs or available_cores(), steps_of_tuning(request, target)) as execution:
         terminal.divert_noise(execution.logs / "pteline.log")
         launch("tune", execution)

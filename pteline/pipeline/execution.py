@@ -2,8 +2,6 @@
 
 import contextlib
 import threading
-import time
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,24 +10,22 @@ from filelock import Timeout
 
 from pteline.errors import GateError, PtelineError, as_named_error, disk_full
 from pteline.model.spec import parameter_count
-from pteline.pipeline.cores import Slots
+from pteline.pipeline.building import Outcome, Work, build_in_child
+from pteline.pipeline.errands import Done, Errand, errand_for, fetched
 from pteline.pipeline.graph import steps_of
+from pteline.pipeline.memory import RESIDENT_BYTES, memory_of
 from pteline.pipeline.request import Request
+from pteline.pipeline.slots import Slots
 from pteline.pipeline.step import Step
-from pteline.process.child import Call, run_in_child
-from pteline.store.artifacts import FILES_FOLDER, Artifact
+from pteline.process.warm import WarmStarter
+from pteline.store.artifacts import Artifact, ArtifactRecord
+from pteline.store.shared import SharedStore
 from pteline.store.workspace import Reference
 
 # Below this, a failure that gives no reason of its own is put down to the disk.
 _FULL_DISK_BYTES = 2_000_000
 
-
-@dataclass(frozen=True)
-class Outcome:
-    artifact: Artifact
-    cached: bool
-    seconds: float = 0.0
-    peak_rss_bytes: int = 0
+Send = Callable[[Errand], Done]
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,19 @@ class Execution:
     """One run's steps, and how each has ended so far."""
 
     # Without a __dict__, Prefect records this parameter by name and does not walk through it.
-    __slots__ = ("_slots", "cancelled", "failures", "logs", "on_event", "outcomes", "recorded", "request", "steps")
+    __slots__ = (
+        "_slots",
+        "cancelled",
+        "failures",
+        "logs",
+        "on_event",
+        "outcomes",
+        "recorded",
+        "request",
+        "send",
+        "starter",
+        "steps",
+    )
 
     def __init__(
         self,
@@ -62,7 +70,10 @@ class Execution:
         self.failures: dict[Step, PtelineError] = {}
         self.recorded: list[Path] | PtelineError = []  # DVC's files for git, or why there are none
         self.cancelled = threading.Event()
-        self._slots = Slots(jobs)
+        self.starter = WarmStarter()
+        self.send: Send | None = None  # to a cluster, while the flow has one
+        limit = request.config.max_memory
+        self._slots = Slots(jobs, limit and limit - RESIDENT_BYTES)
 
     @property
     def artifacts(self) -> dict[Step, Artifact]:
@@ -82,16 +93,27 @@ class Execution:
         artifact = self.request.workspace.artifacts.find(step.key(self.artifacts))
         return artifact if artifact and step.still_holds(artifact) else None
 
+    def _share(self, step: Step, artifact: Artifact) -> None:
+        """For one that was built before there was a shared store."""
+        if step.is_shared and (shared := self.request.shared) and not shared.record(artifact.key):
+            shared.push(artifact)
+
     def build(self, step: Step) -> Outcome:
         """Reuse the step's artifact or make it. If another run is making it, wait for that one."""
         key = step.key(self.artifacts)
         with self._sole_builder(step, key):
             if artifact := self.stored(step):
                 return Outcome(artifact, cached=True)
-            with contextlib.nullcontext() if step.waiting_seconds else self._slots.take(everything=step.uses_all_cores):
-                return self._build_in_child(step, key)
+            shared = self.request.shared if step.is_shared else None
+            if shared and (record := shared.record(key)) and (artifact := shared.pull(record)):
+                return Outcome(artifact, cached=True)
+            if shared and self.send and not step.stays_here:
+                return self._build_elsewhere(step, self._work(step, key), shared, self.send)
+            return self._build_here(step, self._work(step, key))
 
     def succeed(self, step: Step, outcome: Outcome) -> None:
+        if outcome.cached:
+            self._share(step, outcome.artifact)
         reference = Reference(key=outcome.artifact.key, ingredients=step.ingredients(self.artifacts))
         self.request.workspace.set_reference(reference_name(self.request, step), reference)
         self.outcomes[step] = outcome
@@ -142,34 +164,36 @@ class Execution:
         finally:
             lock.release()
 
-    def _build_in_child(self, step: Step, key: str) -> Outcome:
-        workspace = self.request.workspace
-        scratch = workspace.scratch / uuid.uuid4().hex  # the child makes it, and its guard removes it
-        call = Call(
+    def _work(self, step: Step, key: str) -> Work:
+        return Work(
             label=step.label,
-            function="pteline.build:build",
-            arguments={
-                "function": step.function,
-                "arguments": step.arguments(self.artifacts),
-                "store": workspace.artifacts.root,
-                "key": key,
-                "scratch": scratch,
-            },
-            log=self.logs / f"{step.label.replace(' ', '-')}.log",
+            function=step.function,
+            key=key,
             deadline_seconds=60 * self._deadline_minutes() + step.waiting_seconds,
-            scratch=(scratch,),
-            environment={"TMPDIR": str(scratch), **({} if step.uses_all_cores else {"OMP_NUM_THREADS": "1"})},
+            uses_all_cores=step.uses_all_cores,
+            memory_bytes=memory_of(self.request, step),
+            resumes=step.resumes,
         )
 
+    def _build_here(self, step: Step, work: Work) -> Outcome:
         def relay(message: dict[str, int]) -> None:
             if "done" in message:
                 self.on_event(Event(step, "running", message["done"] / message["total"]))
 
+        arguments, workspace = step.arguments(self.artifacts), self.request.workspace
+        slot = self._slots.take(work.uses_all_cores, work.memory_bytes)
+        with contextlib.nullcontext() if step.waiting_seconds else slot:
+            self.on_event(Event(step, "running"))
+            outcome = build_in_child(work, arguments, workspace, self.logs, self.starter, relay, self.cancelled)
+        if step.is_shared and self.request.shared:
+            self.request.shared.push(outcome.artifact)
+        return outcome
+
+    def _build_elsewhere(self, step: Step, work: Work, shared: SharedStore, send: Send) -> Outcome:
         self.on_event(Event(step, "running"))
-        started = time.monotonic()
-        finished = run_in_child(call, relay, self.cancelled)
-        artifact = Artifact(key, workspace.artifacts.root / key / FILES_FOLDER, finished.result)
-        return Outcome(artifact, False, time.monotonic() - started, finished.peak_rss_bytes)
+        done = send(errand_for(self.request, step, work, self.artifacts, shared))
+        artifact = fetched(shared, ArtifactRecord(key=work.key, files=done.files))
+        return Outcome(artifact, False, done.seconds, done.peak_rss_bytes)
 
     def _deadline_minutes(self) -> float:
         billions = parameter_count(self.request.checkpoint.spec) / 1e9
@@ -185,7 +209,8 @@ def executing(
         execution = Execution(request, request.workspace.new_log_folder(), jobs, on_event, steps)
         if not steps:
             execution.forget_other_steps()
-        yield execution
+        with contextlib.closing(execution.starter):
+            yield execution
 
 
 def reference_name(request: Request, step: Step) -> str:

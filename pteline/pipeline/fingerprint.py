@@ -1,6 +1,7 @@
 """The code and the library versions that a job's result depends on, found by following its imports."""
 
 import ast
+from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -25,6 +26,7 @@ _LIBRARIES = (
     "torchao",
     "transformers",
 )
+_SLOW = ("torch", "executorch.exir", "executorch.backends.xnnpack.partition.xnnpack_partitioner")
 _DISTRIBUTIONS = {"PIL": "pillow"}
 
 
@@ -47,26 +49,39 @@ def library_versions(module: str | None = None) -> dict[str, str]:
     return {name: _version(name) for name in (_DISTRIBUTIONS.get(name, name) for name in _LIBRARIES if name in reached)}
 
 
+def slow_imports(module: str) -> list[str]:
+    """Those that importing `module` makes, of the ones that take seconds and change nothing for other jobs."""
+    reached = _reached(module, at_once=True)
+    return [slow for slow in _SLOW if any(f"{name}.".startswith(f"{slow}.") for name in reached)]
+
+
 @cache
-def _reached(module: str) -> frozenset[str]:
+def _reached(module: str, at_once: bool = False) -> frozenset[str]:
     seen, pending = set(), [module]
     while pending:
         if (name := pending.pop()) not in seen:
             seen.add(name)
-            pending += _imports(name)
+            pending += _imports(name, at_once)
     return frozenset(seen)
 
 
 @cache
-def _imports(module: str) -> list[str]:
-    source = _source(module)
-    names = []
-    for node in ast.walk(ast.parse(source.read_bytes())) if source else ():
+def _imports(module: str, at_once: bool) -> list[str]:
+    source, names = _source(module), []
+    tree = ast.parse(source.read_bytes() if source else "")
+    for node in tree.body if at_once else _statements(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module:
             names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
     return names
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    for field in ("body", "orelse", "handlers", "finalbody", "cases"):
+        for child in getattr(node, field, ()):
+            yield child
+            yield from _statements(child)
 
 
 @cache

@@ -102,6 +102,7 @@ def _quantize_step(request: Request, target: Target, statistics: Step) -> Step:
             **({} if is_traced else sizing),
         },
         needs={"statistics": statistics},
+        resumes=not is_traced,
         uses_all_cores=True,
         disk_bytes=2 * target.file_bytes if target.encodings.weights else target.file_bytes,
     )

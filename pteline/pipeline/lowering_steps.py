@@ -28,6 +28,7 @@ def lowering_steps(
                 "blocks": target.backend.shard_blocks(request.checkpoint.spec, shard.layers),
             },
             needs={"quantized": quantized},
+            stays_here=True,
             is_output=not prefix,
         )
         for number, shard in enumerate(target.shards, start=1)

@@ -13,6 +13,7 @@ def sample_steps(request: Request) -> dict[str, Step]:
             target=None,
             function=f"{JOBS}.media:gather_media",
             settings={"checkpoint": request.checkpoint, "media": source},
+            stays_here=True,
             uses_all_cores=True,
         )
         for source in ((request.media.calibration, request.media.validation) if request.media else ())

@@ -5,19 +5,19 @@ from math import ceil
 
 from pteline.device.tuning import Setting
 from pteline.errors import DiskFullError
-from pteline.model.spec import blocks, parameter_count
-from pteline.pipeline.cores import available_cores
+from pteline.model.spec import parameter_count
 from pteline.pipeline.execution import reference_name
 from pteline.pipeline.graph import steps_of
+from pteline.pipeline.memory import cache_bytes, check_memory, peak_bytes
 from pteline.pipeline.request import Request, Target
+from pteline.pipeline.slots import available_cores
 from pteline.pipeline.step import STAGES, Artifacts, Step
-from pteline.quant.encodings import BYTES, Precision, precision_table
+from pteline.quant.encodings import Precision, precision_table
 from pteline.quant.methods import EFFORTS, Effort, estimated_core_seconds
 from pteline.quant.recipe import Gates
 from pteline.records import Record
 from pteline.store.artifacts import Artifact
 
-_LIBRARY_MEMORY = 800_000_000
 _CORE_SCALING = 0.7
 _DISK_MARGIN = 20_000_000
 
@@ -60,19 +60,24 @@ class Plan(Record):
     targets: dict[str, TargetPlan]
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: Request, jobs: int | None = None) -> Plan:
     reasons = reasons_to_run(request)
-    spec = request.checkpoint.spec
+    spec, jobs = request.checkpoint.spec, jobs or available_cores()
     return Plan(
         name=request.config.name,
         parameters=parameter_count(spec),
         layers=spec.num_hidden_layers,
         disk_bytes=_disk_bytes(reasons),
-        targets={target.name: _target_plan(request, target, reasons) for target in request.targets},
+        targets={target.name: _target_plan(request, target, reasons, jobs) for target in request.targets},
     )
 
 
-def check_disk_space(request: Request, stages: tuple[str, ...] = STAGES) -> None:
+def check_room(request: Request, stages: tuple[str, ...] = STAGES) -> None:
+    """In memory and on disk."""
+    if request.config.max_memory:
+        sent = bool(request.config.dask)
+        here = [step for step in reasons_to_run(request) if step.stays_here or not (sent and step.is_shared)]
+        check_memory(request, [step for step in here if step.stage in stages])
     free = request.workspace.free_bytes()
     if free > _DISK_MARGIN + _disk_bytes(steps_of(request)):
         return
@@ -97,7 +102,7 @@ def reasons_to_run(request: Request) -> dict[Step, str]:
         if step.is_dropped(artifacts):
             continue
         has_inputs = all(parent in artifacts or parent.is_dropped(artifacts) for parent in step.parents)
-        artifact = request.workspace.artifacts.find(step.key(artifacts)) if has_inputs else None
+        artifact = _reusable(request, step, step.key(artifacts)) if has_inputs else None
         if artifact and step.still_holds(artifact):
             artifacts[step] = artifact
         elif artifact:
@@ -108,6 +113,14 @@ def reasons_to_run(request: Request) -> dict[Step, str]:
         else:
             reasons[step] = _why(request, step, artifacts)
     return reasons
+
+
+def _reusable(request: Request, step: Step, key: str) -> Artifact | None:
+    """One in the shared store is taken at its record's word, and not fetched."""
+    if artifact := request.workspace.artifacts.find(key):
+        return artifact
+    record = request.shared.record(key) if request.shared and step.is_shared else None
+    return Artifact(key, request.workspace.artifacts.root / key, record.files) if record else None
 
 
 def _why(request: Request, step: Step, artifacts: Artifacts) -> str:
@@ -128,7 +141,7 @@ def _quantize_seconds(request: Request, target: Target, effort: Effort) -> int:
     return ceil(work / available_cores() ** _CORE_SCALING) if target.encodings.weights else 0
 
 
-def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> TargetPlan:
+def _target_plan(request: Request, target: Target, reasons: dict[Step, str], jobs: int) -> TargetPlan:
     spec, options = request.checkpoint.spec, target.options
     stages = {}
     for stage in STAGES:
@@ -136,13 +149,7 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
         stages[stage] = StagePlan(
             cached=not found and not target.unavailable, reasons=[why for why in dict.fromkeys(found) if why]
         )
-    cache = 2 * spec.num_hidden_layers * options.cache_tokens * spec.num_key_value_heads * spec.head_dim
-    cache *= BYTES[target.encodings.cache]
-    largest_block = max(4 * sum(part.size for part in parts) for parts in blocks(spec).values())
-    validating = 3 * target.file_bytes + 2 * cache  # the file in two runtimes
-    if spec.traced:
-        largest_block = max(largest_block, 2 * parameter_count(spec))  # it is held whole, two or three times
-    quantizing = 4 * request.methods(target).tokens * (4 * spec.hidden_size + spec.intermediate_size)
+    steps = [step for step in steps_of(request) if step.target in (None, target.name)]
     return TargetPlan(
         backend=options.backend,
         quantization=options.quantization,
@@ -160,8 +167,8 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str]) -> 
             ShardPlan(first_layer=s.start, last_layer=s.stop - 1, weight_bytes=s.weight_bytes) for s in target.shards
         ],
         file_bytes=target.file_bytes,
-        kv_cache_bytes=cache,
-        peak_memory_bytes=_LIBRARY_MEMORY + 5 * largest_block + max(validating, quantizing),
+        kv_cache_bytes=cache_bytes(spec, target),
+        peak_memory_bytes=peak_bytes(request, steps, jobs),
         stages=stages,
         unavailable=target.unavailable and str(target.unavailable),
     )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from typing import Any
 
 from pteline.backends import BACKENDS
@@ -30,6 +31,7 @@ from pteline.sources.fetching import read_source
 from pteline.store.bundle import OWN_RUNNER, Runner
 from pteline.store.entries import STABLE, Entry
 from pteline.store.releases import ReleaseStore
+from pteline.store.shared import SharedStore
 from pteline.store.workspace import Workspace
 
 
@@ -69,6 +71,7 @@ class Request:
     targets: list[Target]
     has_server: bool  # a Prefect server that labs can share, unlike the one that a run starts for itself
     media: MediaData | None = None
+    shared: SharedStore | None = None
 
     @property
     def calibration_digest(self) -> str:
@@ -97,7 +100,10 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
     for name in names:
         if name not in config.targets:
             raise InputError(f"--target {name}: the config has no such target. {suggestion(name, config.targets)}")
-    stores = open_stores(config, workspace, names)
+    stores, shared = open_stores(config, workspace, names), _open_shared(config, workspace)
+    has_server = bool(os.environ.get("PREFECT_API_URL"))
+    if config.dask:
+        _check_cluster(config.dask, has_server)
     # Once before the download, since a mistake in the data should not wait for it.
     calibration, _ = read_data(config.calibration.data, "calibration", None)
     validation, _ = read_data(config.validation.data, "validation", None)
@@ -123,8 +129,7 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
         raise UnavailableError(
             f"{stuck.name}: {stuck.unavailable} With publish.all_or_nothing that holds back the rest."
         )
-    has_server = bool(os.environ.get("PREFECT_API_URL"))
-    return Request(config, workspace, checkpoint, commit, calibration, validation, targets, has_server, media)
+    return Request(config, workspace, checkpoint, commit, calibration, validation, targets, has_server, media, shared)
 
 
 def open_stores(
@@ -133,6 +138,26 @@ def open_stores(
     """Checks that releases have somewhere to go."""
     check_recordable(config, targets)
     return {name: _open_store(config, workspace, name) for name in targets}
+
+
+def _check_cluster(address: str, has_server: bool) -> None:
+    if not find_spec("prefect_dask"):
+        raise UnavailableError("dask: install pteline with its `dask` extra, here and on each worker.")
+    if not has_server and address.rpartition("/")[2].rpartition(":")[0] not in ("127.0.0.1", "localhost"):
+        raise InputError(
+            "dask: workers report to a Prefect server, and cannot reach the one that a run starts for itself. Start "
+            "one with `pteline serve --host`, and set PREFECT_API_URL to its address."
+        )
+
+
+def _open_shared(config: Config, workspace: Workspace) -> SharedStore | None:
+    if not config.cache.remote:
+        return None
+    try:
+        (shared := SharedStore(config.cache.remote, workspace)).objects.check_writable()
+    except InputError as error:
+        raise UnreachableError(f"cache.remote: {error}") from None
+    return shared
 
 
 def _open_store(config: Config, workspace: Workspace, target: str) -> tuple[ReleaseStore, Entry | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -31,6 +32,8 @@ class Step:
     waiting_seconds: float = 0  # a step that waits for another machine takes no core, and has this much longer
     is_output: bool = True  # False if only its own stage reads the result
     disk_bytes: int = 0
+    resumes: bool = False  # whether its job takes a folder for unfinished work
+    stays_here: bool = False  # it reads this machine's files, or is too small to be worth sending
     after: tuple["Step", ...] = ()  # must have succeeded too, though their results are not read
     # One of several alternatives. It is dropped once that step's result says that it is not the one.
     only_if: "tuple[Step, Callable[[Artifact], bool]] | None" = None
@@ -45,6 +48,11 @@ class Step:
     def parents(self) -> list["Step"]:
         deciding = [self.only_if[0]] if self.only_if else []
         return [step for need in self.needs.values() for step in _as_list(need)] + [*self.after, *deciding]
+
+    @cached_property
+    def is_shared(self) -> bool:
+        """Whether its result holds on every machine. It does not if it knows of a release store or a device."""
+        return not self.unkeyed and all(step.is_shared for need in self.needs.values() for step in _as_list(need))
 
     def is_dropped(self, artifacts: Artifacts) -> bool:
         return bool(self.only_if and self.only_if[0] in artifacts and not self.only_if[1](artifacts[self.only_if[0]]))

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ from pydantic_core import to_json
 
 from pteline.errors import CrashError, DeadlineError, OutOfMemoryError, PtelineError, error_of_kind
 from pteline.process.progress import Listener
+from pteline.process.warm import WarmStarter
+from pteline.process.worker import environment_with
 
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30
-# By default torch's idle threads spin for so long that a busy machine makes a step several times slower.
-_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "2000"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Call:
     deadline_seconds: float
     scratch: Sequence[Path] = ()  # removed when the child ends, however it ends
     environment: Mapping[str, str] = field(default_factory=dict)
+    starter: WarmStarter | None = None
+    imports: Sequence[str] = ()  # that the starter may as well make, for this call and later ones
 
 
 @dataclass(frozen=True)
@@ -56,34 +59,54 @@ def run_in_child(call: Call, listener: Listener | None = None, cancelled: thread
 def start_child(call: Call, cancelled: threading.Event | None = None) -> Iterator[Iterator[dict[str, Any]]]:
     """Yields the child's messages, which raise if it fails. Leaving the block kills it."""
     call.log.parent.mkdir(parents=True, exist_ok=True)
-    with call.log.open("ab") as log:
-        guard = subprocess.Popen(
-            [sys.executable, "-P", "-m", "pteline.process.guard", *map(str, call.scratch)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env={**_BRIEF_SPINNING, **os.environ, **call.environment},
-            start_new_session=True,
-        )
-    assert guard.stdin is not None and guard.stdout is not None
+    (their_input, to_guard), (from_guard, their_output) = os.pipe(), os.pipe()
+    spawned, leaders = None, list[int]()
     try:
-        with contextlib.suppress(BrokenPipeError):
-            guard.stdin.write(to_json({"function": call.function, "arguments": call.arguments}) + b"\n")
-            guard.stdin.flush()
-        yield _messages(call, guard.stdout.fileno(), cancelled or threading.Event())
+        try:
+            spawned = _start_guard(call, their_input, their_output)
+        finally:
+            os.close(their_input)
+            os.close(their_output)
+        with contextlib.suppress(BrokenPipeError), os.fdopen(to_guard, "wb", closefd=False) as pipe:
+            pipe.write(to_json({"function": call.function, "arguments": call.arguments}) + b"\n")
+        yield _messages(call, from_guard, cancelled or threading.Event(), leaders)
     finally:
-        with contextlib.suppress(BrokenPipeError):
-            guard.stdin.close()
-        guard.stdout.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            guard.wait(_STOP_SECONDS)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(guard.pid, signal.SIGKILL)  # in case the guard itself was killed
+        os.close(to_guard)
+        _await_end(from_guard)
+        os.close(from_guard)
+        for leader in [spawned.pid] if spawned else leaders:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(leader, signal.SIGKILL)  # in case the guard itself was killed
+        if spawned:
+            spawned.wait()
 
 
-def _messages(call: Call, pipe: int, cancelled: threading.Event) -> Iterator[dict[str, Any]]:
-    finished = False
-    for line in _lines(call, pipe, cancelled):
+def _start_guard(call: Call, stdin: int, stdout: int) -> "subprocess.Popen[bytes] | None":
+    """Gives nothing if the guard is another process's child."""
+    scratch, environment = list(map(str, call.scratch)), environment_with(call.environment)
+    with call.log.open("ab") as log:
+        if call.starter and call.starter.start_guard([stdin, stdout, log.fileno()], scratch, environment, call.imports):
+            return None
+        command = [sys.executable, "-P", "-m", "pteline.process.guard", *scratch]
+        return subprocess.Popen(
+            command, stdin=stdin, stdout=stdout, stderr=log, env=environment, start_new_session=True
+        )
+
+
+def _await_end(pipe: int) -> None:
+    """The guard holds the other end until it has cleaned up."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while selector.select(deadline - time.monotonic()) and os.read(pipe, 1 << 16) and time.monotonic() < deadline:
+            pass
+
+
+def _messages(call: Call, pipe: int, cancelled: threading.Event, leaders: list[int]) -> Iterator[dict[str, Any]]:
+    """The first line is the guard's process id, which goes to `leaders`."""
+    finished, lines = False, _lines(call, pipe, cancelled)
+    leaders += map(int, islice(lines, 1))
+    for line in lines:
         try:
             message = json.loads(line)
         except ValueError:

@@ -9,16 +9,17 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import threading
+from collections.abc import Callable
 
 
-def main(scratch: list[str]) -> None:
-    request = sys.stdin.buffer.readline()
-    worker = subprocess.Popen([sys.executable, "-P", "-m", "pteline.process.worker"], stdin=subprocess.PIPE)
-    threading.Thread(target=_feed_and_watch, args=(worker, request), daemon=True).start()
-    _, status, usage = os.wait4(worker.pid, 0)
+def watch(scratch: list[str], start_worker: Callable[[bytes], int]) -> None:
+    """It leads a session of its own. `start_worker` takes the call, and gives a process id."""
+    os.write(1, f"{os.getpid()}\n".encode())
+    worker = start_worker(sys.stdin.buffer.readline())
+    threading.Thread(target=_kill_when_orphaned, args=(worker,), daemon=True).start()
+    _, status, usage = os.wait4(worker, 0)
     for folder in scratch:
         shutil.rmtree(folder, ignore_errors=True)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -28,14 +29,21 @@ def main(scratch: list[str]) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # whatever the worker started, and this process
 
 
-def _feed_and_watch(worker: "subprocess.Popen[bytes]", request: bytes) -> None:
-    assert worker.stdin is not None
-    with contextlib.suppress(BrokenPipeError), worker.stdin:
-        worker.stdin.write(request)
+def _spawn_worker(request: bytes) -> int:
+    theirs, ours = os.pipe()
+    command = [sys.executable, "-P", "-m", "pteline.process.worker"]
+    pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0)])
+    os.close(theirs)
+    with contextlib.suppress(BrokenPipeError), os.fdopen(ours, "wb") as pipe:
+        pipe.write(request)
+    return pid
+
+
+def _kill_when_orphaned(worker: int) -> None:
     os.read(0, 1)
     with contextlib.suppress(ProcessLookupError):
-        os.kill(worker.pid, signal.SIGKILL)
+        os.kill(worker, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    watch(sys.argv[1:], _spawn_worker)

@@ -7,9 +7,10 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import validate_call
 from pydantic_core import to_jsonable_python
@@ -24,7 +25,12 @@ def call(function: str, arguments: dict[str, Any]) -> Any:
     return validate_call(getattr(import_module(module), name))(**arguments)
 
 
-def main() -> None:
+def environment_with(changes: Mapping[str, str]) -> dict[str, str]:
+    # By default torch's idle threads spin for so long that a busy machine makes a step several times slower.
+    return {"GOMP_SPINCOUNT": "2000", **os.environ, **changes}
+
+
+def serve(request: bytes) -> NoReturn:
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # from here on, whatever a library prints goes to the log
 
@@ -39,7 +45,7 @@ def main() -> None:
     # Imports and tracing make millions of objects that stay; scanning them at the default rate is a third of the time.
     gc.set_threshold(200_000, 20, 20)
     try:
-        send({"result": call(**json.loads(sys.stdin.readline()))})
+        send({"result": call(**json.loads(request))})
     except Exception as error:
         named = as_named_error(error)
         first_line = str(error).strip().partition("\n")[0][:300]
@@ -54,4 +60,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(sys.stdin.buffer.readline())

@@ -18,6 +18,7 @@ from pteline.quant.losses import estimate_losses
 from pteline.quant.media_tensors import with_stored_media
 from pteline.quant.methods import Methods
 from pteline.quant.recipe import recipe_text
+from pteline.quant.resuming import Finished, block_file
 from pteline.quant.rotation import RotatedWeights
 from pteline.quant.sensitivity import FREQUENCIES, SENSITIVITY_FILE
 from pteline.quant.sequential import Block, round_blocks
@@ -36,9 +37,10 @@ def quantize(
     statistics: Path,
     choices: Choices | None = None,
     size_limit: Budget | None = None,
+    unfinished: Path | None = None,
 ) -> None:
     """The loss of each of `choices` is estimated, for `size_limit` to choose by and for the report."""
-    spec, errors = checkpoint.spec, {}
+    spec, finished = checkpoint.spec, Finished(unfinished if encodings.weights else None)
     with best_device() as device:
         sensitivity = {name: tensor.to(device) for name, tensor in load_file(statistics / SENSITIVITY_FILE).items()}
         weights = _transformed(checkpoint, encodings, methods, statistics, sensitivity[FREQUENCIES], device)
@@ -50,14 +52,17 @@ def quantize(
         results: Iterable[Block] = (Block(name, {}, 0.0) for name in blocks)
         if encodings.weights:
             windows = Windows.read(statistics / WINDOWS_FILE).spread(methods.tokens)
-            results = round_blocks(parts, encodings, methods, windows, sensitivity)
+            state = {name: x.to(device, copy=True) for name, x in finished.resume(out).items()}
+            results = round_blocks(parts, encodings, methods, windows, sensitivity, len(finished.errors), state)
         for block in results:
             save_block(out, block, blocks[block.name], weights, encodings)
-            if block.name != HEAD:
-                errors[block.name] = block.error
-            report_progress(len(errors), len(blocks))
+            finished.add(out, block.name, block.error, block.state)
+            block.state.clear()  # the next block replaces these, and they would stay in memory
+            report_progress(len(finished.errors), len(blocks))
     encodings.write(out / ENCODINGS_FILE)
-    LayerErrors(errors=errors).write(out / LAYER_ERRORS_FILE)
+    LayerErrors(errors={name: error for name, error in finished.errors.items() if name != HEAD}).write(
+        out / LAYER_ERRORS_FILE
+    )
     StoredLosses.of(losses).write(out / LOSSES_FILE)
     if size_limit:
         (out / RECIPE_FILE).write_text(recipe_text(size_limit.recipe, spec, encodings), encoding="utf-8")
@@ -96,4 +101,4 @@ def save_block(out: Path, block: Block, parts: list[Part], weights: Weights, enc
             tensors[f"{part.name}.weight"] = weight.half() if encodings.float_dtype == "float16" else weight
         if part.has_bias:
             tensors[f"{part.name}.bias"] = weights[f"{part.name}.bias"]
-    save_file({name: tensor.cpu() for name, tensor in tensors.items()}, out / f"{block.name}.safetensors")
+    save_file({name: tensor.cpu() for name, tensor in tensors.items()}, out / block_file(block.name))

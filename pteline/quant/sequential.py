@@ -3,8 +3,9 @@
 The calibration text runs through two copies of a layer at a time: the float one, and the one being rounded.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from pteline.model.decoder import Layer, Parts, with_media
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_COMMON, HEAD_MIX, layer_name
 from pteline.quant.encodings import Encodings, WeightEncoding, common_rows
-from pteline.quant.gptq import Moments, corrected, round_heads_with_feedback, round_with_feedback
+from pteline.quant.gptq import Moments, corrected, plus_product, round_heads_with_feedback, round_with_feedback
 from pteline.quant.methods import Methods
 from pteline.quant.rounding import dequantize, round_weight
 from pteline.quant.sensitivity import FIRST, OUTPUTS, table_moments
@@ -26,19 +27,20 @@ class Block:
     name: str
     rounded: Rounded
     error: float  # of the residual after it, as a share of each token's power
+    state: dict[str, Tensor] = field(default_factory=dict)  # all that the blocks after it need from it
 
 
 class _Samples:
     """Weighted sums of x xᵀ and of y xᵀ over windows. First tokens stay apart, since each linear weighs them anew."""
 
     def __init__(self, windows: Iterable[tuple[Tensor, Tensor, Tensor | None]]) -> None:
-        inputs: Any = 0
-        cross: Any = 0
+        inputs: Any = None
+        cross: Any = None
         firsts, self.count, total = [], 0, 0.0
         for x, y, weights in windows:
             x, y, weights = x[0], y[0], torch.ones_like(x[0, :, :1]) if weights is None else weights[0]
             weighted = x[1:] * weights[1:]
-            inputs, cross = inputs + weighted.T @ x[1:], cross + y[1:].T @ weighted
+            inputs, cross = plus_product(inputs, weighted, x[1:]), plus_product(cross, y[1:], weighted)
             self.count, total = self.count + len(weighted), total + float(weights[1:].sum())
             firsts.append((x[:1].clone(), y[:1].clone(), weights[:1]))
         self._inputs, self._cross, self._usual_weight = inputs, cross, total / self.count
@@ -47,19 +49,30 @@ class _Samples:
     def means(self, first_token_worth: float) -> tuple[Moments, Tensor]:
         x, y, weights = self._firsts
         weighted = x * weights.clamp(min=first_token_worth * self._usual_weight)
-        doubt = Moments.over(self._inputs / self.count, self.count).doubt
-        return Moments((self._inputs + weighted.T @ x) / self.count, doubt), (self._cross + y.T @ weighted) / self.count
+        doubt = Moments.over(self._inputs, self.count).doubt / self.count
+        inputs, cross = self._inputs.addmm(weighted.T, x), self._cross.addmm(y.T, weighted)
+        return Moments(inputs.div_(self.count), doubt), cross.div_(self.count)
 
 
 @torch.no_grad()
 def round_blocks(
-    parts: Parts, encodings: Encodings, methods: Methods, windows: list[list[int]], sensitivity: dict[str, Tensor]
+    parts: Parts,
+    encodings: Encodings,
+    methods: Methods,
+    windows: list[list[int]],
+    sensitivity: dict[str, Tensor],
+    done: int = 0,
+    state: dict[str, Tensor] | None = None,
 ) -> Iterator[Block]:
+    """Those after the first `done`, the last of which gave `state`."""
     rounder = _Rounder(parts, encodings, methods, sensitivity)
-    yield rounder.embed(windows)
-    for index in range(parts.spec.num_hidden_layers):
-        yield rounder.layer(index)
-    yield rounder.head()
+    if state:
+        rounder.restore(state, len(windows))
+        state.clear()
+    layers = (partial(rounder.layer, index) for index in range(parts.spec.num_hidden_layers))
+    steps: list[Callable[[], Block]] = [partial(rounder.embed, windows), *layers, rounder.head]
+    for step in steps[done:]:
+        yield step()
 
 
 class _Rounder:
@@ -177,9 +190,17 @@ class _Rounder:
 
     def _finish(self, name: str) -> Block:
         errors = [(_power(x - y) / _power(y)).flatten() for x, y in zip(self.actual, self.exact, strict=True)]
-        block = Block(name, self.rounded, float(torch.cat(errors).mean()))
+        block = Block(name, self.rounded, float(torch.cat(errors).mean()), {} if name == HEAD else self._state())
         self.rounded = {}
         return block
+
+    def _state(self) -> dict[str, Tensor]:
+        lists = {"exact": self.exact, "actual": self.actual, **self.table}
+        return {f"{name}.{number}": x for name, tensors in lists.items() for number, x in enumerate(tensors)}
+
+    def restore(self, state: Mapping[str, Tensor], windows: int) -> None:
+        self.exact, self.actual = ([state[f"{name}.{n}"] for n in range(windows)] for name in ("exact", "actual"))
+        self.table = {n: (state[f"{n}.0"], state[f"{n}.1"]) for n in (HEAD, HEAD_COMMON) if f"{n}.0" in state}
 
 
 def _power(x: Tensor) -> Tensor:

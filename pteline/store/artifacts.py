@@ -1,6 +1,7 @@
 """Immutable folders named by a key, written atomically and checked every time they are reused."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,12 +51,17 @@ class ArtifactStore:
         return next(filter(None, map(self.find, self.keys_of_content({digest}))), None)
 
     def keys_of_content(self, digests: set[str]) -> list[str]:
-        keys = []
+        return [key for key, files in self._recorded() if value_digest(files) in digests]
+
+    def paths_by_digest(self) -> dict[str, Path]:
+        """As recorded, and not checked."""
+        folders = ((self.root / key / FILES_FOLDER, files) for key, files in self._recorded())
+        return {digest: folder / name for folder, files in folders for name, digest in files.items()}
+
+    def _recorded(self) -> Iterator[tuple[str, dict[str, str]]]:
         for key in self.keys():
             with contextlib.suppress(OSError, ValueError):
-                if value_digest(ArtifactRecord.read(self.root / key / RECORD_FILE).files) in digests:
-                    keys.append(key)
-        return keys
+                yield key, ArtifactRecord.read(self.root / key / RECORD_FILE).files
 
     def commit(self, key: str, staged: Path) -> Artifact:
         """Store `staged/files`, replacing whatever has this key."""

@@ -26,7 +26,7 @@ def collect_garbage(workspace: Workspace, *, everything: bool, dry_run: bool) ->
         keys = set(workspace.artifacts.keys())
         kept = _keys_of_releases(workspace) | (set() if everything else keys & _referenced_keys(workspace))
         doomed = [workspace.artifacts.root / key for key in keys - kept]
-        doomed += [workspace.scratch, *sorted(workspace.logs.glob("[0-9]*"))[:-_LOGS_KEPT]]
+        doomed += [workspace.scratch, workspace.unfinished, *sorted(workspace.logs.glob("[0-9]*"))[:-_LOGS_KEPT]]
         # Shards link to the quantized weights, so a file is freed only with its last name.
         staying = _sizes_by_inode([workspace.artifacts.root / key for key in kept])
         freed = sum(size for inode, size in _sizes_by_inode(doomed).items() if inode not in staying)

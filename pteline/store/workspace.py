@@ -45,6 +45,7 @@ class Workspace:
         self.kept = self.root / "kept"
         self.lab_files = self.root / "lab"
         self.scratch = self.root / "scratch"
+        self.unfinished = self.root / "unfinished"
         self.logs = self.root / "logs"
         self.prefect = self.root / "prefect"
         self.prefect_results = self.prefect / "results"
@@ -106,7 +107,7 @@ class Workspace:
 
     def _create(self) -> None:
         # Clean-up deletes inside these folders, so they must be ours.
-        cleaned = (self.scratch, self.artifacts.root, self.logs, self.references, self.prefect)
+        cleaned = (self.scratch, self.unfinished, self.artifacts.root, self.logs, self.references, self.prefect)
         taken = [folder.name for folder in cleaned if folder.exists()]
         if taken and not self.exists:
             raise InputError(f"{self.root} is not a workspace but has a folder '{taken[0]}'. Pass another --workspace.")

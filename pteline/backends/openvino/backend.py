@@ -109,6 +109,12 @@ class Openvino:
     def overhead_bytes(self, spec: ModelSpec, options: OpenvinoOptions) -> int:
         return 40_000 + 90_000 * spec.num_hidden_layers
 
+    def lowering_bytes(self, spec: ModelSpec, options: OpenvinoOptions, shard_bytes: int) -> int:
+        return 400_000_000 + 8 * shard_bytes
+
+    def running_bytes(self, options: OpenvinoOptions, file_bytes: int, cache_bytes: int) -> int:
+        return 6 * file_bytes + 2 * cache_bytes
+
     def shard_budget(self, options: OpenvinoOptions) -> int:
         return 2**62
 

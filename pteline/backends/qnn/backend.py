@@ -139,6 +139,12 @@ class Qnn:
             return decoder
         return decoder + 300_000 + 27_000 * encoder.num_hidden_layers * encoder.num_attention_heads
 
+    def lowering_bytes(self, spec: ModelSpec, options: QnnOptions, shard_bytes: int) -> int:
+        return 400_000_000 + 16 * shard_bytes
+
+    def running_bytes(self, options: QnnOptions, file_bytes: int, cache_bytes: int) -> int:
+        return 3 * len(options.ar_lengths) * file_bytes
+
     def shard_budget(self, options: QnnOptions) -> int:
         return 1_000_000 * (options.shard_budget_mb or options.chip.shard_budget_mb)
 

@@ -76,8 +76,9 @@ def quantize_with_ranges(
     statistics: Path,
     choices: Choices | None = None,
     size_limit: Budget | None = None,
+    unfinished: Path | None = None,
 ) -> None:
-    quantize(out, checkpoint, encodings, methods, statistics, choices, size_limit)
+    quantize(out, checkpoint, encodings, methods, statistics, choices, size_limit, unfinished)
     encodings = Encodings.read(out / ENCODINGS_FILE)
     if encodings.arithmetic == "float16":
         return

@@ -96,6 +96,12 @@ class Xnnpack:
             size += _FOURIER_BYTES + _BAND_BYTES * encoder.input_shape[0] if encoder.medium == "audio" else 0
         return size
 
+    def lowering_bytes(self, spec: ModelSpec, options: TargetOptions, shard_bytes: int) -> int:
+        return 200_000_000 + 12 * spec.vocab_size * spec.hidden_size  # the head is the largest piece
+
+    def running_bytes(self, options: TargetOptions, file_bytes: int, cache_bytes: int) -> int:
+        return 3 * file_bytes + 2 * cache_bytes  # in two runtimes, and read once more
+
     def shard_budget(self, options: TargetOptions) -> int:
         # Shards leave no trace in the file. Each repeats some compiling, so they are only as small as resuming needs.
         return 256_000_000

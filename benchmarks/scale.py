@@ -1,0 +1,61 @@
+"""One config at three sizes of model: each stage's time, memory and disk, beside what `plan` predicted. Needs Linux."""
+
+import contextlib
+import json
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from measuring import CONFIG, PTELINE, cost_of, new_folder_parser, parsed, report
+from pteline.checkpoint.source import fetch
+from pteline.pipeline.step import STAGES
+
+
+class StageCosts:
+    """A step's process writes to a log that is named after its stage and target."""
+
+    def __init__(self) -> None:
+        self.seconds, self.memory, self._seen = Counter(), Counter(), {}
+
+    def watch(self, root: psutil.Process) -> None:
+        now = Counter()
+        with contextlib.suppress(psutil.Error):
+            for process in root.children(recursive=True):
+                with contextlib.suppress(psutil.Error, OSError):
+                    stage, _, rest = Path(f"/proc/{process.pid}/fd/2").readlink().stem.partition("-")
+                    name = stage if stage == "calibrate" else f"{stage} {rest.partition('-')[0]}"
+                    used = sum(process.cpu_times()[:2])
+                    self.seconds[name] += used - self._seen.get(process.pid, 0)
+                    self._seen[process.pid] = used
+                    now[name] = max(now[name], process.memory_full_info().pss)
+        self.memory |= now
+
+
+def measure(size: str, folder: Path) -> dict:
+    fetch(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    arguments = [CONFIG.with_name("smollm2-1.7b.yaml"), "--set", f"model.source={model}", "--json"]
+    arguments += ["--workspace", folder / "workspace"]
+    plan = json.loads(subprocess.check_output([*PTELINE, "plan", *arguments]))["targets"]
+    figures = cost_of([*PTELINE, "run", *arguments], folder, watch=(costs := StageCosts()).watch)
+    figures["planned memory (GB)"] = round(max(target["peak_memory_bytes"] for target in plan.values()) / 1e9, 2)
+    for name in (name for name in costs.seconds if name.split()[0] in STAGES):
+        figures[f"{name}: CPU s, GB"] = f"{costs.seconds[name]:.0f}, {costs.memory[name] / 1e9:.1f}"
+    for name, target in json.loads((folder / "out").read_text())["targets"].items():
+        metrics = target["metrics"]
+        figures[f"{name}: MB, and planned"] = f"{metrics['size_bytes'] / 1e6:.1f}, {plan[name]['file_bytes'] / 1e6:.1f}"
+        figures[f"{name}: KL"] = round(metrics["kl"], 3)
+    files = {path.stat().st_ino: path.stat().st_size for path in (folder / "workspace").rglob("*") if path.is_file()}
+    return figures | {"disk (GB)": round(sum(files.values()) / 1e9, 2)}
+
+
+def main() -> None:
+    parser = new_folder_parser(__doc__)
+    parser.add_argument("--sizes", default="135M,360M,1.7B")
+    given = parsed(parser)
+    report({size: measure(size, given.folder / size) for size in given.sizes.split(",")}, given.folder)
+
+
+if __name__ == "__main__":
+    main()

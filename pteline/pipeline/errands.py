@@ -1,0 +1,117 @@
+"""A step as another machine takes it. All that it reads and makes goes through the shared store."""
+
+import socket
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from pteline.backends import BACKENDS
+from pteline.checkpoint.reader import Checkpoint
+from pteline.errors import PtelineError, UnavailableError
+from pteline.files import value_digest
+from pteline.pipeline.building import Outcome, Work, build_in_child
+from pteline.pipeline.fingerprint import code_digest, library_versions
+from pteline.pipeline.request import Request
+from pteline.pipeline.slots import Slots, available_cores
+from pteline.pipeline.step import Artifacts, Step
+from pteline.process.warm import WarmStarter
+from pteline.records import Record
+from pteline.store.artifacts import Artifact, ArtifactRecord
+from pteline.store.shared import SharedStore
+from pteline.store.workspace import Workspace, default_root
+
+
+class Errand(Record):
+    work: Work
+    store: str
+    settings: dict[str, Any]
+    needs: dict[str, ArtifactRecord | list[ArtifactRecord]]
+    checkpoint: Checkpoint | None
+    backend: str | None
+    versions: dict[str, str]  # that the key stands for
+
+
+class Done(Record):
+    files: dict[str, str]
+    seconds: float
+    peak_rss_bytes: int
+
+
+def errand_for(request: Request, step: Step, work: Work, artifacts: Artifacts, shared: SharedStore) -> Errand:
+    """Also puts its inputs into the store."""
+
+    def sent(need: Step) -> ArtifactRecord:
+        artifact = artifacts[need]
+        shared.push_files({digest: artifact.folder / name for name, digest in artifact.files.items()})
+        return ArtifactRecord(key=artifact.key, files=artifact.files)
+
+    settings = dict(step.settings)
+    if checkpoint := settings.pop("checkpoint", None):
+        shared.push_files({digest: checkpoint.paths[name] for name, digest in checkpoint.files.items()})
+    target = next((t for t in request.targets if t.name == step.target and step.stage != "quantize"), None)
+    return Errand(
+        work=work,
+        store=shared.location,
+        settings=to_jsonable_python(settings),
+        needs={name: list(map(sent, n)) if isinstance(n, list) else sent(n) for name, n in step.needs.items()},
+        checkpoint=checkpoint,
+        backend=target and target.backend.name,
+        versions=_versions(work, target.tool_versions if target else {}),
+    )
+
+
+def run_errand(errand: Errand) -> Done:
+    """In this machine's own workspace."""
+    workspace, (slots, starter), work = Workspace(default_root()), _machine(), errand.work
+    shared = SharedStore(errand.store, workspace)
+    try:
+        _check_versions(errand)
+        with workspace.in_use():
+            arguments = errand.settings | _inputs(errand, shared, workspace)
+            with workspace.lock(work.key), slots.take(work.uses_all_cores, work.memory_bytes):
+                stored, logs = workspace.artifacts.find(work.key), workspace.new_log_folder()
+                built = Outcome(stored, True) if stored else build_in_child(work, arguments, workspace, logs, starter)
+            shared.push(built.artifact)
+    except PtelineError as error:
+        raise type(error)(f"On the Dask worker {socket.gethostname()}: {error}") from None
+    return Done(files=built.artifact.files, seconds=built.seconds, peak_rss_bytes=built.peak_rss_bytes)
+
+
+def fetched(shared: SharedStore, record: ArtifactRecord) -> Artifact:
+    if artifact := shared.pull(record):
+        return artifact
+    raise PtelineError(f"A file in {shared.location} was removed or damaged during the run. Run again.")
+
+
+@cache
+def _machine() -> tuple[Slots, WarmStarter]:
+    return Slots(available_cores()), WarmStarter()
+
+
+def _inputs(errand: Errand, shared: SharedStore, workspace: Workspace) -> dict[str, Any]:
+    def folder(record: ArtifactRecord) -> Any:
+        with workspace.lock(record.key):
+            return fetched(shared, record).folder
+
+    inputs = {name: list(map(folder, n)) if isinstance(n, list) else folder(n) for name, n in errand.needs.items()}
+    if checkpoint := errand.checkpoint:
+        copy = folder(ArtifactRecord(key=value_digest(checkpoint.files), files=checkpoint.files))
+        paths = {name: copy / name for name in checkpoint.files}
+        inputs["checkpoint"] = checkpoint.model_copy(update={"folder": copy, "paths": paths})
+    return inputs
+
+
+def _versions(work: Work, tools: Mapping[str, str]) -> dict[str, str]:
+    module = work.function.partition(":")[0]
+    return {"pteline's code": code_digest(module)[:12], **library_versions(module), **tools}
+
+
+def _check_versions(errand: Errand) -> None:
+    here = _versions(errand.work, BACKENDS[errand.backend].tool_versions() if errand.backend else {})
+    for name, version in errand.versions.items():
+        if here.get(name) != version:
+            raise UnavailableError(
+                f"{name} is {here.get(name)}, and the run's is {version}. Install the same on every machine."
+            )

@@ -1,0 +1,60 @@
+"""Where quantize keeps its finished blocks, so that a run that was stopped goes on after the last."""
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pteline.files import damaged_files, file_digest, link_or_copy
+from pteline.records import Stored
+
+_PROGRESS_FILE = "progress.json"
+
+
+class _Progress(Stored):
+    errors: dict[str, float]  # of the finished blocks, in order
+    files: dict[str, str]  # digests, the state's among them
+
+
+@dataclass
+class Finished:
+    """With no `folder`, nothing is kept."""
+
+    folder: Path | None
+    errors: dict[str, float] = field(default_factory=dict)
+    _files: dict[str, str] = field(default_factory=dict)
+
+    def resume(self, out: Path) -> dict[str, Tensor]:
+        """Puts the blocks that are there into `out`, and gives the state after them. A damaged set counts as none."""
+        progress = None
+        with contextlib.suppress(OSError, ValueError):
+            progress = self.folder and _Progress.read(self.folder / _PROGRESS_FILE)
+        if not self.folder or not progress or damaged_files(self.folder, progress.files):
+            return {}
+        self.errors, self._files = dict(progress.errors), dict(progress.files)
+        for name in self.errors:
+            link_or_copy(self.folder / block_file(name), out / block_file(name))
+        return load_file(self.folder / self._state_file)
+
+    def add(self, out: Path, block: str, error: float, state: dict[str, Tensor]) -> None:
+        outdated, self.errors[block] = self._state_file, error
+        if self.folder is None:
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / block_file(block)).unlink(missing_ok=True)
+        link_or_copy(out / block_file(block), self.folder / block_file(block))
+        save_file({name: x.cpu().contiguous() for name, x in state.items()}, self.folder / self._state_file)
+        self._files.pop(outdated, None)
+        self._files |= {name: file_digest(self.folder / name) for name in (block_file(block), self._state_file)}
+        _Progress(errors=self.errors, files=self._files).write(self.folder / _PROGRESS_FILE)
+        (self.folder / outdated).unlink(missing_ok=True)
+
+    @property
+    def _state_file(self) -> str:
+        return f"state-{len(self.errors)}"
+
+
+def block_file(name: str) -> str:
+    return f"{name}.safetensors"
