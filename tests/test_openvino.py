@@ -4,10 +4,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
+from tokenizers import decoders, models, pre_tokenizers
 
 from project import Project
 from pteline.backends.openvino import genai, validation
+from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.runtime.program import summarize
 from pteline.runtime.session import open_session
@@ -62,6 +65,18 @@ def test_a_four_bit_bundle_is_published_and_names_the_cpus_that_it_loads_on(tmp_
     assert theirs.generate("Once upon", max_new_tokens=5, apply_chat_template=False) == ours["text"]
     refused = project.call(*arguments, expect=1, ONEDNN_MAX_CPU_ISA="SSE41").stderr
     assert "only where openvino_isa is Intel AVX2, and here it is Intel SSE4.1" in refused
+
+
+def test_the_converted_tokenizer_splits_digits_first_as_smollm_does(tmp_path):
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĠĠ"]
+    theirs = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [("Ġ", "Ġ")]))
+    theirs.add_special_tokens(["</s>"])
+    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    theirs.pre_tokenizer, theirs.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    settings = TokenSettings(special_tokens={}, bos_id=None, stop_ids=[])
+    genai.write_genai_files(tmp_path, Tokenizer(theirs.to_str(), settings, None), CONTEXT)
+    converted = genai.load("openvino_genai").Tokenizer(tmp_path).encode(text := "f(  10,  x)")
+    assert converted.input_ids.data[0].tolist() == theirs.encode(text).ids
 
 
 def test_importing_it_loads_no_telemetry(tmp_path):

@@ -22,7 +22,7 @@ _BLOCK_SIZE = 32  # the CPU plugin's
 def write_genai_files(out: Path, tokenizer: Tokenizer, context: int) -> None:
     from transformers import PreTrainedTokenizerFast
 
-    settings, ours = tokenizer.settings, tokenizers.Tokenizer.from_str(tokenizer.json_text)
+    settings, ours = tokenizer.settings, tokenizers.Tokenizer.from_str(_with_splits_apart(tokenizer.json_text))
     theirs = PreTrainedTokenizerFast(
         tokenizer_object=ours, chat_template=tokenizer.chat_template, **settings.special_tokens
     )
@@ -36,6 +36,21 @@ def write_genai_files(out: Path, tokenizer: Tokenizer, context: int) -> None:
         load().save_model(model, out / f"openvino_{name}.xml", compress_to_fp16=False)
     stops = {"eos_token_id": settings.stop_ids} if settings.stop_ids else {}
     (out / "generation_config.json").write_text(json.dumps({"max_length": context, **stops}))
+
+
+def _with_splits_apart(json_text: str) -> str:
+    """The converter joins neighbouring splits into one pattern, which cuts the spaces before a digit otherwise.
+
+    It leaves those that differ in `invert`, and that means nothing to a split that isolates.
+    """
+    content = json.loads(json_text)
+    steps = (content["pre_tokenizer"] or {}).get("pretokenizers", [])
+    for index, step in enumerate(steps):
+        if step["type"] == "Digits" and step["individual_digits"]:
+            step = steps[index] = {"type": "Split", "pattern": {"Regex": r"\p{N}"}, "behavior": "Isolated"}
+        if step["type"] == "Split" and step["behavior"] == "Isolated":
+            step["invert"] = (len(steps) - index) % 2 == 0
+    return json.dumps(content)
 
 
 def paged_attentions(folder: Path) -> int:
