@@ -58,7 +58,7 @@ def test_a_four_bit_bundle_is_published_and_names_the_cpus_that_it_loads_on(tmp_
     assert verdict.passed, verdict.message
     assert {"paged_attention", "genai", "genai_tokenizer", "stock_runner"} <= checks_of(verdict).keys()
     (model,) = project.releases.rglob("model.pte")
-    assert abs(project.request().targets[0].file_bytes / model.stat().st_size - 1) < 0.25
+    assert abs(project.request().targets[0].file_bytes / model.stat().st_size - 1) < 0.15
     theirs = genai.load("openvino_genai").LLMPipeline(model.parent, "CPU", **genai.EXACT)
     arguments = ("generate", project.releases, "--raw", "--prompt", "Once upon", "--max-new-tokens", 5)
     (ours,) = project.json(*arguments)["outputs"]

@@ -38,6 +38,7 @@ def budget_of(
         copies=backend.weight_copies(options),
         overhead_bytes=backend.overhead_bytes(spec, options) + encoder_bytes,
         max_bytes=max(1, round(options.max_size_mb * 1e6)) if options.max_size_mb else None,
+        widens_weights=backend.widens_weights,
     )
 
 

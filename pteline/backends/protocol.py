@@ -123,6 +123,7 @@ class Backend(Protocol[Options]):
     delegate_id: str
     runner_name: str
     keeps_shards: bool  # whether their number changes the file
+    widens_weights: bool  # whether its compiler stores scales in float32, and a rounded shared table twice
     options: type[Options]
     recipes: tuple[str, ...]
     # Called with `out`, `checkpoint`, `encodings`, `methods`, `statistics`, `choices`, `size_limit` and `unfinished`.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from pteline.model.spec import HEAD, ModelSpec
+from pteline.model.spec import HEAD, HEAD_COMMON, ModelSpec
 from pteline.quant.encodings import Encodings, WeightEncoding, weight_bytes
 from pteline.quant.recipe import Recipe
 from pteline.records import Record, Stored
@@ -36,9 +36,16 @@ class Budget(Record):
     copies: int
     overhead_bytes: int
     max_bytes: int | None  # None keeps the recipe as it is
+    widens_weights: bool = False  # see `Backend`
+
+    def as_stored(self, grid: WeightEncoding) -> WeightEncoding:
+        return grid.model_copy(update={"scale_dtype": "float32"}) if self.widens_weights else grid
 
     def file_bytes(self, spec: ModelSpec, encodings: Encodings) -> int:
-        return self.overhead_bytes + self.copies * encodings.total_bytes(spec)
+        stored = encodings.model_copy(update={"weights": {n: self.as_stored(g) for n, g in encodings.weights.items()}})
+        twice = (HEAD, HEAD_COMMON) if self.widens_weights and stored.shared_table and HEAD in stored.weights else ()
+        again = sum(stored.stored_bytes(part) for part in stored.parts(spec) if part.name in twice)
+        return self.overhead_bytes + self.copies * (stored.total_bytes(spec) + again)
 
 
 class Point(Record):
@@ -101,7 +108,7 @@ def _ladders(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Loss
     parts = {part.name: part for part in encodings.parts(spec)}
     ladders = {}
     for name, grids in budget.choices.items():
-        sizes = {grid: budget.copies * weight_bytes(parts[name], grid) for grid in grids}
+        sizes = {grid: budget.copies * weight_bytes(parts[name], budget.as_stored(grid)) for grid in grids}
         if name == HEAD:  # other parts follow it
             sizes = {grid: budget.file_bytes(spec, encodings.with_weights({HEAD: grid})) for grid in grids}
         ladders[name] = _ladder(name, {grid: losses[name][grid] for grid in grids}, sizes)

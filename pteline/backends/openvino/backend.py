@@ -41,6 +41,7 @@ class Openvino:
     delegate_id = "OpenvinoBackend"
     runner_name = TEXT_RUNNER
     keeps_shards = False
+    widens_weights = True
     options = OpenvinoOptions
     recipes: tuple[str, ...] = ("none", "8w", "4w")
     quantize_function = "pteline.quant.quantizer:quantize"

@@ -40,6 +40,7 @@ class Qnn:
     delegate_id = DELEGATE_ID
     runner_name = STATIC_RUNNER
     keeps_shards = True
+    widens_weights = False
     options = QnnOptions
     recipes: tuple[str, ...] = ("16a8w", "16a8w_kv8", "16a4w", "16a4w_block", "8a8w", "fp16")
     quantize_function = f"{_PACKAGE}.ranges:quantize_with_ranges"

@@ -31,6 +31,7 @@ class Xnnpack:
     delegate_id = "XnnpackBackend"
     runner_name = TEXT_RUNNER
     keeps_shards = False
+    widens_weights = False
     options = XnnpackOptions
     recipes: tuple[str, ...] = ("none", "8da8w", "8da4w")
     quantize_function = "pteline.quant.quantizer:quantize"
