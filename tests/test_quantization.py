@@ -12,7 +12,14 @@ from pteline.files import folder_digests
 from pteline.model.decoder import Head, Parts, final_residuals
 from pteline.quant.clipping import best_limit, magnitude_counts
 from pteline.quant.encodings import WeightEncoding
-from pteline.quant.gptq import Moments, corrected, round_heads_with_feedback, round_with_feedback
+from pteline.quant.gptq import (
+    Moments,
+    corrected,
+    mirrored,
+    plus_lower_product,
+    round_heads_with_feedback,
+    round_with_feedback,
+)
 from pteline.quant.methods import Methods
 from pteline.quant.quantizer import quantize
 from pteline.quant.rotation import RotatedWeights
@@ -227,3 +234,11 @@ def test_shards_cover_the_layers_with_the_smallest_largest(costs, data):
     cuts = (pairwise([0, *cut, len(costs)]) for cut in combinations(range(1, len(costs)), count - 1))
     best = min(max(sum(costs[a:b]) for a, b in cut) for cut in cuts)
     assert max(sum(costs[run.start : run.stop]) for run in runs) == best
+
+
+@pytest.mark.parametrize("width", [5, 512, 1100])
+def test_half_a_symmetric_sum_mirrors_to_the_whole(width):
+    x, weights, total = torch.randn(2, 9, width), torch.rand(2, 9, 1), None
+    for rows, weight in zip(x, weights, strict=True):
+        total = plus_lower_product(total, rows * weight, rows)
+    torch.testing.assert_close(mirrored(total), torch.einsum("bti,btj->ij", x * weights, x))

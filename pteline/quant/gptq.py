@@ -16,6 +16,7 @@ _BATCH_COLUMNS = 64
 _STRETCH = 4
 _SLICE_ROWS = 2048
 _ROW_TURNS = 8
+_BAND_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,21 @@ class Moments:
 def plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """Adds leftᵀ right in place, since a wide layer's sum takes hundreds of megabytes."""
     return left.T @ right if total is None else total.addmm_(left.T, right)
+
+
+def plus_lower_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """The same for a symmetric product, at about half the cost. `mirrored` fills in what is above the diagonal."""
+    total = left.new_zeros(left.shape[1], right.shape[1]) if total is None else total
+    for start in range(0, len(total), _BAND_ROWS):
+        stop = start + _BAND_ROWS
+        total[start:stop, :stop].addmm_(left[:, start:stop].T, right[:, :stop])
+    return total
+
+
+def mirrored(total: Tensor) -> Tensor:
+    for start in range(_BAND_ROWS, len(total), _BAND_ROWS):
+        total[:start, start : start + _BAND_ROWS] = total[start : start + _BAND_ROWS, :start].T
+    return total
 
 
 def corrected(weight: Tensor, moments: Moments, wanted: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from pteline.model.decoder import Head, Layer, Parts, embedded
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX
-from pteline.quant.gptq import Moments, damped_outputs, plus_product, share_left
+from pteline.quant.gptq import Moments, damped_outputs, mirrored, plus_lower_product, share_left
 
 SENSITIVITY_FILE = "sensitivity.safetensors"
 # Suffixes to a part's name.
@@ -58,12 +58,12 @@ class _ObservedParts(Parts):
         sums = self.sums[name]
         sums |= {key: sums.get(key, 0) + value for key, value in found.items()}
         if _first_reader(name) == name:
-            sums["inputs"] = plus_product(sums.get("inputs"), directions, directions)
+            sums["inputs"] = plus_lower_product(sums.get("inputs"), directions, directions)
 
     def results(self, tokens: int) -> dict[str, Tensor]:
         results = {}
         shares = {
-            name: share_left(Moments.over(sums["inputs"], _USUAL_TOKENS).damped())
+            name: share_left(Moments.over(mirrored(sums["inputs"]), _USUAL_TOKENS).damped())
             for name, sums in self.sums.items()
             if "inputs" in sums
         }

@@ -14,7 +14,15 @@ from torch import Tensor
 from pteline.model.decoder import Layer, Parts, with_media
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_COMMON, HEAD_MIX, layer_name
 from pteline.quant.encodings import Encodings, WeightEncoding, common_rows
-from pteline.quant.gptq import Moments, corrected, plus_product, round_heads_with_feedback, round_with_feedback
+from pteline.quant.gptq import (
+    Moments,
+    corrected,
+    mirrored,
+    plus_lower_product,
+    plus_product,
+    round_heads_with_feedback,
+    round_with_feedback,
+)
 from pteline.quant.methods import Methods
 from pteline.quant.rounding import dequantize, round_weight
 from pteline.quant.sensitivity import FIRST, OUTPUTS, table_moments
@@ -40,10 +48,10 @@ class _Samples:
         for x, y, weights in windows:
             x, y, weights = x[0], y[0], torch.ones_like(x[0, :, :1]) if weights is None else weights[0]
             weighted = x[1:] * weights[1:]
-            inputs, cross = plus_product(inputs, weighted, x[1:]), plus_product(cross, y[1:], weighted)
+            inputs, cross = plus_lower_product(inputs, weighted, x[1:]), plus_product(cross, y[1:], weighted)
             self.count, total = self.count + len(weighted), total + float(weights[1:].sum())
             firsts.append((x[:1].clone(), y[:1].clone(), weights[:1]))
-        self._inputs, self._cross, self._usual_weight = inputs, cross, total / self.count
+        self._inputs, self._cross, self._usual_weight = mirrored(inputs), cross, total / self.count
         self._firsts = [torch.cat(column) for column in zip(*firsts, strict=True)]
 
     def means(self, first_token_worth: float) -> tuple[Moments, Tensor]:
