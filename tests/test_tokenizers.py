@@ -89,6 +89,15 @@ def test_a_tokenizer_with_metaspace_is_respelled_to_give_the_ids_of_transformers
     assert ours.encode_prompt("Hi", raw=False).count(1) == (not form.startswith("tags"))
 
 
+def test_a_tokenizer_with_nfc_keeps_its_accents_in_executorch(checkpoint, tmp_path):
+    theirs, text = Tokenizer.from_file(str(path := checkpoint / "tokenizer.json")), "Größe, señor, 한국어"
+    theirs.normalizer = normalizers.NFC()
+    theirs.save(str(path))
+    ours, stock = shipped(checkpoint, tmp_path)
+    assert ours.encode(text) == stock(text) == theirs.encode(text, add_special_tokens=False).ids
+    assert stock(text) != stock_token_ids(path, [(text, False)])[0]
+
+
 def test_phi_3s_tokenizer_whose_tags_swallow_a_line_end_gives_the_ids_of_transformers(pieces, checkpoint, tmp_path):
     with_only(checkpoint, pieces)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint).backend_tokenizer

@@ -2,6 +2,7 @@
 
 ExecuTorch has no Metaspace step, and ignores that an added token may swallow the whitespace after it. It does run the
 normalizer on each stretch of text between added tokens, so both become rules for the start of a stretch.
+Its NFC strips accents and drops most of each Korean syllable, so that step goes: nearly all text is composed already.
 """
 
 import json
@@ -18,6 +19,7 @@ Step = dict[str, Any]
 
 def portable_json(text: str, sample_chat: Callable[[], str]) -> str:
     """Most files come back as they are. `sample_chat` is the chat template's own text, or empty."""
+    text = _without_nfc(text)
     if not re.search(r'"Metaspace"|"rstrip":\s*true', text):
         return text
     content = json.loads(text)
@@ -42,6 +44,15 @@ def portable_json(text: str, sample_chat: Callable[[], str]) -> str:
         strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
         steps = [_replace({"String": content["decoder"]["replacement"]}, " "), {"type": "Fuse"}, strip]
         content["decoder"] = {"type": "Sequence", "decoders": steps}
+    return json.dumps(content, ensure_ascii=False)
+
+
+def _without_nfc(text: str) -> str:
+    if not re.search(r'"type":\s*"NFC"', text):
+        return text
+    content = json.loads(text)
+    kept = [step for step in _steps(content["normalizer"], "normalizers") if step["type"] != "NFC"]
+    content["normalizer"] = {"type": "Sequence", "normalizers": kept} if kept else None
     return json.dumps(content, ensure_ascii=False)
 
 
