@@ -11,7 +11,7 @@ from pteline.evaluation.measurements import Score
 from pteline.evaluation.metrics import Scorer, Window
 from pteline.evaluation.reference import reference_head
 from pteline.model.decoder import Head, Parts, final_residuals
-from pteline.model.graph import Graph
+from pteline.model.graph import AttentionShape, Graph
 from pteline.model.graph_runner import GraphRunner, window_inputs
 
 _LONG_PROMPT_SCORED = 32
@@ -30,7 +30,13 @@ def graph_logits(graph: Graph, parts: Parts, windows: list[Window]) -> LogitsOf:
 
     def logits_of(index: int) -> Tensor:
         window = windows[index]
-        return runner(*window_inputs([window.tokens[:-1]]), torch.arange(window.first, len(window.tokens) - 1))
+        tokens, positions, attend = window_inputs([window.tokens[:-1]])
+
+        # Pythia's scores reach 200,000, where float32 would leave this further from the truth than the file is.
+        def attend_exactly(shape: AttentionShape, *qkv: Tensor) -> Tensor:
+            return attend(shape, *(x.double() for x in qkv)).float()
+
+        return runner(tokens, positions, attend_exactly, torch.arange(window.first, len(tokens)))
 
     return logits_of
 

@@ -47,7 +47,7 @@ def causal_attention(shape: AttentionShape, q: Tensor, k: Tensor, v: Tensor) -> 
     if shape.slopes:
         bias = bias - torch.tensor(shape.slopes)[:, None, None] * distances
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    attended = functional.scaled_dot_product_attention(q, k, v, bias, scale=shape.scale, enable_gqa=True)
+    attended = functional.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), scale=shape.scale, enable_gqa=True)
     return attended[0].transpose(0, 1)
 
 
