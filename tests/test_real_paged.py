@@ -36,6 +36,7 @@ def test_a_float_file_gives_the_greedy_tokens_of_transformers(model, tmp_path):
 @pytest.mark.parametrize("model", MODELS)
 def test_it_publishes_at_four_bits_on_both_backends(model, tmp_path):
     for target in ("cpu", "openvino"):
-        assert (result := stage(project := Project(tmp_path), "publish", model, target))["status"] == "published"
+        result = stage(project := Project(tmp_path), "publish", model, target)
+        assert result["status"] == "published"
         planned = project.json("plan", SHIPPED, "--set", f"model.source={model}")["targets"][target]["file_bytes"]
         assert planned == pytest.approx(result["metrics"]["size_bytes"], rel=0.05)
