@@ -33,10 +33,10 @@ class StageCosts:
         self.memory |= now
 
 
-def measure(size: str, folder: Path) -> dict:
+def measure(size: str, targets: list[str], folder: Path) -> dict:
     fetch(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     arguments = [CONFIG.with_name("smollm2-1.7b.yaml"), "--set", f"model.source={model}", "--json"]
-    arguments += ["--workspace", folder / "workspace"]
+    arguments += ["--workspace", folder / "workspace", *(f"--target={name}" for name in targets)]
     plan = json.loads(subprocess.check_output([*PTELINE, "plan", *arguments]))["targets"]
     figures = cost_of([*PTELINE, "run", *arguments], folder, watch=(costs := StageCosts()).watch)
     figures["planned memory (GB)"] = round(max(target["peak_memory_bytes"] for target in plan.values()) / 1e9, 2)
@@ -53,8 +53,9 @@ def measure(size: str, folder: Path) -> dict:
 def main() -> None:
     parser = new_folder_parser(__doc__)
     parser.add_argument("--sizes", default="135M,360M,1.7B")
+    parser.add_argument("--target", action="append", default=[], help="cpu or sm8650; both if not given")
     given = parsed(parser)
-    report({size: measure(size, given.folder / size) for size in given.sizes.split(",")}, given.folder)
+    report({size: measure(size, given.target, given.folder / size) for size in given.sizes.split(",")}, given.folder)
 
 
 if __name__ == "__main__":
