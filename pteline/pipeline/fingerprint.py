@@ -1,6 +1,7 @@
 """The code and the library versions that a job's result depends on, found by following its imports."""
 
 import ast
+import threading
 from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
@@ -28,6 +29,7 @@ _LIBRARIES = (
 )
 _SLOW = ("torch", "executorch.exir", "executorch.backends.xnnpack.partition.xnnpack_partitioner")
 _DISTRIBUTIONS = {"PIL": "pillow"}
+_PARSING = threading.Lock()  # Python 3.11 raises SystemError if two threads parse at once
 
 
 def code_digest(module: str) -> str:
@@ -68,7 +70,8 @@ def _reached(module: str, at_once: bool = False) -> frozenset[str]:
 @cache
 def _imports(module: str, at_once: bool) -> list[str]:
     source, names = _source(module), []
-    tree = ast.parse(source.read_bytes() if source else "")
+    with _PARSING:
+        tree = ast.parse(source.read_bytes() if source else "")
     for node in tree.body if at_once else _statements(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
