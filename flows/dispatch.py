@@ -20,6 +20,7 @@ from pteline.lab.parcels import parcel
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 1
+_LONGEST_POLL_SECONDS = 10
 _ABSENCE_SECONDS = 60  # for a lab or a server that is just starting
 
 
@@ -80,13 +81,18 @@ def _await_offers(client: SyncPrefectClient, order: Order) -> tuple[list[Offer],
 
 
 def _attempt(client: SyncPrefectClient, order: Order, offers: list[Offer]) -> LabReport:
-    run = client.create_flow_run(
-        device_run, order.title, {"order": order.model_dump_json()}, state=Scheduled(), work_pool_name=POOL
-    )
+    try:
+        run = client.create_flow_run(
+            device_run, order.title, {"order": order.model_dump_json()}, state=Scheduled(), work_pool_name=POOL
+        )
+    except httpx.HTTPError as error:
+        return LabReport(outcome="lab_failed", message=f"the Prefect server took no order ({type(error).__name__})")
     observer, holder = Observer(client), None
-    started = answered = offered = time.monotonic()
+    started = asked = answered = offered = time.monotonic()
     while time.monotonic() - answered < _ABSENCE_SECONDS:
-        time.sleep(_POLL_SECONDS)
+        # A slow server is asked less often, or the orders that wait would crowd out new ones and the labs.
+        time.sleep(min(_POLL_SECONDS + 5 * (time.monotonic() - asked), _LONGEST_POLL_SECONDS))
+        asked = time.monotonic()
         with contextlib.suppress(httpx.HTTPError):
             # A lab takes the lease before the run and gives it up after, so the state is read first.
             was_waiting = _is_waiting(client, run.id)
