@@ -26,7 +26,7 @@ _ADVICE = {
     "speed": "Try `pteline tune` or fewer bits, or move the limit if you accept this speed.",
     "lab": "The model is not at fault. Repair the lab, and run again.",
     "no_device": "Run again once a device is there, or remove require_device.",
-    "tokenizer": "A device would feed the model other tokens. Name a file that ExecuTorch reads in model.tokenizer.",
+    "tokenizer": "A device would feed the model other tokens. Name a file that its runtime reads in model.tokenizer.",
 }
 
 
