@@ -4,7 +4,7 @@ CONFIG := configs/smollm2-135m.yaml
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: setup demo test test-real lint
+.PHONY: setup demo test test-all test-real lint
 
 setup: .venv/installed
 
@@ -22,6 +22,9 @@ demo: setup
 
 test: setup
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-all: setup
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not real"
 
 test-real: setup
 	.venv/bin/pytest -m real

@@ -224,3 +224,12 @@ def wait_until(condition, seconds=600):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
     return result
+
+
+def sampled(rows, *kept):
+    """`make test` runs the kept rows, and `make test-all` every one."""
+    assert all(row in rows for row in kept)
+    mark = pytest.mark.exhaustive
+    return [
+        row if row in kept else pytest.param(*(row if isinstance(row, tuple) else [row]), marks=mark) for row in rows
+    ]

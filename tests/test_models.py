@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from model_table import CHUNK, CONTEXT, FAMILIES, ROWS, logits_of, switched_off
-from project import Project, needs_npu
+from project import Project, needs_npu, sampled
 from pteline.backends.qnn.simulation import simulate, simulator_of
 from pteline.checkpoint.folding import FoldedWeights
 from pteline.checkpoint.model_config import FAMILIES as MODEL_TYPES
@@ -65,7 +65,7 @@ def test_the_table_has_every_family():
     assert sorted(FAMILIES) == MODEL_TYPES
 
 
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("row", sampled(ROWS, "llama", "qwen3", "phi3", "gemma2", "LoRA on fused projections"))
 def test_the_float_file_matches_the_reference_past_a_chunk_and_past_the_window(row, case):
     model = case.build("cpu", "lower cpu assembly")["lower cpu assembly"] / "model.pte"
     session = open_session(model)
@@ -74,6 +74,9 @@ def test_the_float_file_matches_the_reference_past_a_chunk_and_past_the_window(r
     assert not summarize(model).methods["forward"].undelegated_products
     assert model.stat().st_size <= case.project.request().targets[0].file_bytes
 
+
+@pytest.mark.parametrize("row", ROWS)
+def test_the_float_decoder_matches_the_reference_and_fails_without_each_feature(row, case):
     (state,) = reference_states(case.checkpoint, [TOKENS])
     assert (reference_head(case.checkpoint)(state) - case.expected).abs().max() < 1e-3
 
@@ -84,7 +87,7 @@ def test_the_float_file_matches_the_reference_past_a_chunk_and_past_the_window(r
 
 
 @needs_npu()
-@pytest.mark.parametrize("row", FAMILIES)
+@pytest.mark.parametrize("row", sampled(FAMILIES, "llama", "qwen3", "gemma2"))
 def test_the_emulator_matches_the_simulation_and_the_npus_graph_in_float_the_reference(row, case):
     spec = case.checkpoint.spec
     for length, context in [(CHUNK, CONTEXT), (CONTEXT, CONTEXT)]:
@@ -112,7 +115,7 @@ def test_the_emulator_matches_the_simulation_and_the_npus_graph_in_float_the_ref
 @pytest.mark.parametrize(
     ("row", "target", "options"),
     [
-        ("gemma2", "cpu", ["quantization=8da4w"]),
+        pytest.param("gemma2", "cpu", ["quantization=8da4w"], marks=pytest.mark.exhaustive),
         pytest.param(
             "gemma3_text", "npu", ["quantization=16a4w_block", f"prefill_ar_len={CONTEXT}"], marks=needs_npu()
         ),

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 import torch
 
-from project import Project, needs_npu
+from project import Project, needs_npu, sampled
 from pteline.checkpoint.reader import Checkpoint
 from pteline.evaluation.gates import VERDICT_FILE, Verdict, judge
 from pteline.media.attachments import attach, encoder_inputs
@@ -72,7 +72,7 @@ def stock_answer(case, path, tokens, inputs, count):
     return "".join(seen)
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", sampled(CONFIGS, "idefics3", "llava", "voxtral"))
 def test_the_float_file_matches_transformers_under_both_forms_of_positions(kind, case):
     default = "start_pos" if "llava" in kind else "cache_position"
     for form in (None, *{"start_pos", "cache_position"} - {default}):
@@ -114,7 +114,7 @@ def test_the_file_makes_the_features_of_a_sound_and_encodes_its_chunks_in_one_ca
         assert (rows[0] - case.model.get_audio_features(expected).pooler_output).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize(("kind", "encoder"), [("llava", "8da4w"), ("voxtral", "8da8w")])
+@pytest.mark.parametrize(("kind", "encoder"), sampled([("llava", "8da4w"), ("voxtral", "8da8w")], ("voxtral", "8da8w")))
 def test_the_ladder_scores_the_encoder_apart_and_its_recipe_leaves_the_decoder_cached(kind, encoder, case):
     overrides = ("targets.cpu.quantization=8da8w", f"targets.cpu.encoder_quantization={encoder}")
     built = case.project.build_here("validate cpu gates", *overrides)
@@ -133,7 +133,9 @@ def test_the_ladder_scores_the_encoder_apart_and_its_recipe_leaves_the_decoder_c
 
 
 @needs_npu()
-@pytest.mark.parametrize(("kind", "recipe"), [("idefics3", "16a8w"), ("idefics3", "fp16")])
+@pytest.mark.parametrize(
+    ("kind", "recipe"), sampled([("idefics3", "16a8w"), ("idefics3", "fp16")], ("idefics3", "16a8w"))
+)
 def test_the_emulator_follows_transformers_on_two_pictures(kind, recipe, case):
     write_config(case.project.folder, npu=NPU | {"quantization": recipe, "weight_sharing": recipe != "fp16"})
     built = case.project.build_here("validate npu gates" if recipe != "fp16" else "lower npu assembly")

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 from tokenizers import decoders, models, pre_tokenizers
 
-from project import Project
+from project import Project, sampled
 from pteline.backends.openvino import genai, validation
 from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
@@ -25,7 +25,7 @@ def checks_of(verdict):
     return {check.name: check.passed for check in verdict.measurements.build_checks}
 
 
-@pytest.mark.parametrize("row", ["mistral", "bloom"])
+@pytest.mark.parametrize("row", sampled(["mistral", "bloom"], "bloom"))
 def test_in_float_the_file_and_genai_follow_transformers_through_a_window_and_alibi(row, tmp_path):
     model = save_traced(tmp_path, row, intel=INTEL | {"quantization": "none"})
     folder, text = Project(tmp_path).build_here(MODEL)[MODEL], random_tokens(CONTEXT, 1)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from project import Project
+from project import Project, sampled
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.model.graph import GRAPH_FILE, Graph
 from pteline.runtime.program import summarize
@@ -24,7 +24,7 @@ CPU = {
 MODEL = "lower cpu assembly"
 
 
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("row", sampled(ROWS, "mistral", "mpt", "gpt_neox"))
 def test_the_float_file_matches_transformers_with_scattered_blocks_and_unequal_lengths(row, tmp_path):
     model = save_traced(tmp_path, row, cpu=CPU)
     built = Project(tmp_path).build_here(MODEL)
@@ -46,7 +46,9 @@ def test_the_float_file_matches_transformers_with_scattered_blocks_and_unequal_l
         assert (rows - torch.stack([expected[n][pasts[n] - 1] for n in fed])).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize(("row", "recipe"), [("gpt2", "8da4w"), ("bloom", "8da8w"), ("llama", "8da4w")])
+@pytest.mark.parametrize(
+    ("row", "recipe"), sampled([("gpt2", "8da4w"), ("bloom", "8da8w"), ("llama", "8da4w")], ("gpt2", "8da4w"))
+)
 def test_a_quantized_file_passes_its_ladder(row, recipe, tmp_path):
     save_traced(tmp_path, row, cpu=CPU | {"quantization": recipe})
     built = Project(tmp_path).build_here("validate cpu gates")

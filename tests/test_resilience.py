@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from project import STAGES, finish, reused, wait_until
+from project import STAGES, finish, reused, sampled, wait_until
 from pteline.store.workspace import Workspace
 
 FLOAT = ("--set", "targets.cpu.quantization=none")
@@ -48,7 +48,10 @@ def test_a_run_killed_in_any_stage_leaves_nothing_and_resumes(project):
     assert [len(list(run.glob("lower-cpu-part-*"))) for run in runs[-3:]] == [0, 0, 0]
 
 
-@pytest.mark.parametrize(("death", "kind"), [(signal.SIGSEGV, "crash"), (signal.SIGKILL, "out_of_memory")])
+@pytest.mark.parametrize(
+    ("death", "kind"),
+    sampled([(signal.SIGSEGV, "crash"), (signal.SIGKILL, "out_of_memory")], (signal.SIGSEGV, "crash")),
+)
 def test_a_worker_that_dies_is_a_named_error(death, kind, published):
     process = start_and_reach(published, "lower-cpu-assembly", "--set", "targets.cpu.max_seq_len=96")
     wait_until(published.worker).send_signal(death)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from project import CONFIG, Project
+from project import CONFIG, Project, sampled
 from pteline.backends.xnnpack.assembly import assemble
 from pteline.backends.xnnpack.delegates import Stamper, compile_piece
 from pteline.backends.xnnpack.lowering import lower_shard
@@ -133,7 +133,7 @@ def test_a_file_with_every_kind_of_encoding_computes_the_simulation(tmp_path):
     assert [tensor.shape for tensor in forward.outputs] == [[1, 512]]
 
 
-@pytest.mark.parametrize("recipe", ["8da4w", "8da8w"])
+@pytest.mark.parametrize("recipe", sampled(["8da4w", "8da8w"], "8da4w"))
 def test_a_tied_table_is_stored_once_and_serves_both_ends(recipe, tmp_path):
     from executorch.exir._serialize._program import deserialize_pte_binary
 
