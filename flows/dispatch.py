@@ -1,6 +1,7 @@
 """Sending an order to the labs, and waiting for what comes of it."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,15 +10,17 @@ from uuid import UUID
 import httpx
 from prefect import flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import FlowRun
 from prefect.states import Cancelled, Crashed, Scheduled
 
 from pteline.device.orders import Need, Offer, Order, is_asked_for, mismatch
 from pteline.device.readings import LabReport
 from pteline.errors import LabError
-from pteline.flows.board import POOL, read_labs, read_report
+from pteline.flows.board import POOL, ignoring_status, read_labs, read_report
 from pteline.flows.leases import Lease, Observer
 from pteline.lab.parcels import parcel
 
+_PLACING = threading.Lock()
 _ATTEMPTS = 3
 _POLL_SECONDS = 1
 _LONGEST_POLL_SECONDS = 10
@@ -81,12 +84,8 @@ def _await_offers(client: SyncPrefectClient, order: Order) -> tuple[list[Offer],
 
 
 def _attempt(client: SyncPrefectClient, order: Order, offers: list[Offer]) -> LabReport:
-    try:
-        run = client.create_flow_run(
-            device_run, order.title, {"order": order.model_dump_json()}, state=Scheduled(), work_pool_name=POOL
-        )
-    except httpx.HTTPError as error:
-        return LabReport(outcome="lab_failed", message=f"the Prefect server took no order ({type(error).__name__})")
+    if (run := _placed(client, order)) is None:
+        return LabReport(outcome="lab_failed", message="the Prefect server did not take the order")
     observer, holder = Observer(client), None
     started = asked = answered = offered = time.monotonic()
     while time.monotonic() - answered < _ABSENCE_SECONDS:
@@ -109,6 +108,18 @@ def _attempt(client: SyncPrefectClient, order: Order, offers: list[Offer]) -> La
                     message = f"no device was free within {order.choice.timeout:g} s (device.timeout)"
                     return _given_up(client, run.id, LabReport(outcome="not_run", message=message))
     return LabReport(outcome="lab_failed", message="the Prefect server stopped answering")
+
+
+def _placed(client: SyncPrefectClient, order: Order) -> FlowRun | None:
+    """On SQLite the server answers 503, and stores nothing, whenever this meets another write."""
+    parameters = {"order": order.model_dump_json()}
+    with _PLACING, contextlib.suppress(httpx.HTTPError):
+        for _ in range(_ATTEMPTS):
+            with ignoring_status(503):
+                return client.create_flow_run(
+                    device_run, order.title, parameters, state=Scheduled(), work_pool_name=POOL
+                )
+    return None
 
 
 def _is_waiting(client: SyncPrefectClient, run: UUID) -> bool:
