@@ -34,5 +34,5 @@ def methods_for(effort: Effort, encodings: Encodings, tokens: int | None, seed: 
 
 
 def estimated_core_seconds(methods: Methods, parameters: int) -> float:
-    """Fitted to runs of a model of 135 million parameters on a 2.6 GHz server core."""
-    return parameters * (7e-11 * methods.tokens + 2.5e-7 + 5e-8 * methods.refinements)
+    """Fitted to runs of models of 135 million and 1.7 billion parameters on server cores."""
+    return parameters * (1.5e-10 * methods.tokens + 6e-7 + 1e-7 * methods.refinements)

@@ -141,7 +141,7 @@ class Qnn:
         return decoder + 300_000 + 27_000 * encoder.num_hidden_layers * encoder.num_attention_heads
 
     def lowering_bytes(self, spec: ModelSpec, options: QnnOptions, shard_bytes: int) -> int:
-        return 400_000_000 + 16 * shard_bytes
+        return 100_000_000 + 16 * shard_bytes
 
     def running_bytes(self, options: QnnOptions, file_bytes: int, cache_bytes: int) -> int:
         return 3 * len(options.ar_lengths) * file_bytes
