@@ -101,7 +101,7 @@ class Xnnpack:
         return 200_000_000 + 12 * spec.vocab_size * spec.hidden_size  # the head is the largest piece
 
     def running_bytes(self, options: TargetOptions, file_bytes: int, cache_bytes: int) -> int:
-        return 3 * file_bytes + 2 * cache_bytes  # in two runtimes, and read once more
+        return 2 * (file_bytes + cache_bytes)  # in two runtimes
 
     def shard_budget(self, options: TargetOptions) -> int:
         # Shards leave no trace in the file. Each repeats some compiling, so they are only as small as resuming needs.
