@@ -159,7 +159,7 @@ class Backend(Protocol[Options]):
     def overhead_bytes(self, spec: ModelSpec, options: Options) -> int:
         """What the file holds beside its weights, or a little more."""
 
-    def lowering_bytes(self, spec: ModelSpec, options: Options, shard_bytes: int) -> int:
+    def lowering_bytes(self, spec: ModelSpec, options: Options, layers: range, shard_bytes: int) -> int:
         """The memory that lowering a shard takes."""
 
     def running_bytes(self, options: Options, file_bytes: int, cache_bytes: int) -> int:

@@ -26,8 +26,8 @@ def memory_of(request: Request, step: Step) -> int:
     if step.stage == "quantize":
         return _JOB_BYTES + _quantizing(spec, request.methods(target).tokens if target.encodings.weights else 0)
     if _lowers_a_shard(step):
-        largest = max(shard.weight_bytes for shard in target.shards)
-        return _JOB_BYTES + target.backend.lowering_bytes(spec, target.options, largest)
+        needs = (target.backend.lowering_bytes(spec, target.options, s.layers, s.weight_bytes) for s in target.shards)
+        return _JOB_BYTES + max(needs)
     if step.piece.endswith("assembly"):
         return _JOB_BYTES + _table_bytes(spec)
     return _JOB_BYTES + (_validating(spec, target) if step.uses_all_cores else 0)

@@ -110,7 +110,7 @@ class Openvino:
     def overhead_bytes(self, spec: ModelSpec, options: OpenvinoOptions) -> int:
         return 40_000 + 90_000 * spec.num_hidden_layers
 
-    def lowering_bytes(self, spec: ModelSpec, options: OpenvinoOptions, shard_bytes: int) -> int:
+    def lowering_bytes(self, spec: ModelSpec, options: OpenvinoOptions, layers: range, shard_bytes: int) -> int:
         return 400_000_000 + 8 * shard_bytes
 
     def running_bytes(self, options: OpenvinoOptions, file_bytes: int, cache_bytes: int) -> int:

@@ -12,7 +12,7 @@ from pteline.device.qualcomm import SDK
 from pteline.errors import InputError
 from pteline.model.encoder_parts import STEM_FIRST
 from pteline.model.encoder_spec import EncoderSpec
-from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, layer_name
+from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, blocks, layer_name
 from pteline.quant.encodings import Dtype, Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule, assign_encoder_rules, assign_rules, read_recipe, recipe_path
 from pteline.store.bundle import STATIC_MULTIMODAL_RUNNER, STATIC_RUNNER, Runner
@@ -140,11 +140,13 @@ class Qnn:
             return decoder
         return decoder + 300_000 + 27_000 * encoder.num_hidden_layers * encoder.num_attention_heads
 
-    def lowering_bytes(self, spec: ModelSpec, options: QnnOptions, shard_bytes: int) -> int:
-        return 100_000_000 + 16 * shard_bytes
+    def lowering_bytes(self, spec: ModelSpec, options: QnnOptions, layers: range, shard_bytes: int) -> int:
+        # The compiler takes as much for a weight of 4 bits as for one of 8.
+        parts = blocks(spec)
+        return 250_000_000 + 13 * sum(part.size for name in self.shard_blocks(spec, layers) for part in parts[name])
 
     def running_bytes(self, options: QnnOptions, file_bytes: int, cache_bytes: int) -> int:
-        return 3 * len(options.ar_lengths) * file_bytes
+        return 450_000_000 + 3 * len(options.ar_lengths) * file_bytes // 2
 
     def shard_budget(self, options: QnnOptions) -> int:
         return 1_000_000 * (options.shard_budget_mb or options.chip.shard_budget_mb)

@@ -97,7 +97,7 @@ class Xnnpack:
             size += _FOURIER_BYTES + _BAND_BYTES * encoder.input_shape[0] if encoder.medium == "audio" else 0
         return size
 
-    def lowering_bytes(self, spec: ModelSpec, options: TargetOptions, shard_bytes: int) -> int:
+    def lowering_bytes(self, spec: ModelSpec, options: TargetOptions, layers: range, shard_bytes: int) -> int:
         return 200_000_000 + 12 * spec.vocab_size * spec.hidden_size  # the head is the largest piece
 
     def running_bytes(self, options: TargetOptions, file_bytes: int, cache_bytes: int) -> int:
