@@ -1,16 +1,26 @@
 """A lab's folder, with stand-in phones."""
 
 import json
+import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
-from shlex import quote
+from shlex import join, quote
 
+import pytest
+
+from pteline.backends.qnn.sdk import find_sdk
 from pteline.device.options import DeviceChoice
 from pteline.device.orders import File, Order, Prompt
 from pteline.lab.config import load_lab
 from pteline.store.bundle import Runner
 
 TESTS = Path(__file__).parent
+_REAL_RUNNER = os.getenv("TEST_QNN_RUNNER")
+QNN_RUNNERS = [
+    "stand-in",
+    pytest.param("real", marks=pytest.mark.skipif(not _REAL_RUNNER, reason="no TEST_QNN_RUNNER")),
+]
 TEXT_RUNNER = Runner(name="TextLLMRunner", release="1.5", command="", flags={"num_bos": "0"})
 NPU_RUNNER = Runner(name="qnn_llama_runner", release="1.5", command="", soc="SM8650", architecture=75)
 # For tests of what surrounds a run: it echoes its prompt as llama_main does, and executes nothing.
@@ -25,13 +35,27 @@ def script(path, text):
     path.chmod(0o755)
 
 
+def launcher(name, kind="stand-in"):
+    """The shell lines that start a runner with the script's arguments."""
+    if kind == "stand-in" or name != "qnn_llama_runner":
+        return f'unset LD_LIBRARY_PATH\nexec {join([sys.executable, str(TESTS / "stand_in_runners.py"), name])} "$@"'
+    wheel = Path(find_spec("executorch").submodule_search_locations[0])
+    libraries = os.pathsep.join(
+        filter(None, [str(find_sdk().folder), str(wheel / "lib"), os.getenv("LD_LIBRARY_PATH")])
+    )
+    return (
+        'for word; do shift; [ "$word" = --shared_buffer ] || set -- "$@" "$word"; done  # it crashes off Android\n'
+        f'LD_LIBRARY_PATH={quote(libraries)} exec {quote(str(Path(_REAL_RUNNER).absolute()))} "$@"'
+    )
+
+
 class Bench:
-    def __init__(self, folder, sdk="2.49.0.260101000000"):
+    def __init__(self, folder, sdk="2.49.0.260101000000", qnn_runner="stand-in"):
         self.folder, python = folder, quote(sys.executable)
         script(folder / "adb", f'exec {python} -S {quote(str(TESTS / "stand_in_adb.py"))} {quote(str(folder))} "$@"')
-        for name in ("llama_main", "qnn_llama_runner"):
-            launch = f'exec {python} {quote(str(TESTS / "stand_in_runners.py"))} {name} "$@"'
-            script(folder / "built" / name, f'. "$DEVICE/first"\nunset LD_LIBRARY_PATH\n{launch}')
+        pushed = "ls libQnnHtp.so libQnnSystem.so libQnnHtpV75Stub.so libQnnHtpV75Skel.so libqnn_executorch_backend.so"
+        for name, first in (("llama_main", ""), ("qnn_llama_runner", f"{pushed} > /dev/null || exit 1")):
+            script(folder / "built" / name, f'. "$DEVICE/first"\n{first}\n{launcher(name, qnn_runner)}')
         libraries = [f"aarch64-android/libQnn{name}.so" for name in ("Htp", "System", "HtpPrepare", "HtpV75Stub")]
         for name in [*libraries, "hexagon-v75/unsigned/libQnnHtpV75Skel.so"]:
             script(folder / "sdk" / "lib" / name, f"# {name} v{sdk}")

@@ -22,6 +22,7 @@ from pydantic_core import to_jsonable_python
 
 from pteline.build import build
 from pteline.config import load_config
+from pteline.evaluation.text_check import checked_frontend
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.graph import steps_of
 from pteline.pipeline.request import prepare
@@ -131,7 +132,8 @@ class Project:
         return self.json("plan", "pteline.yaml", *arguments)["targets"][self.target]
 
     def request(self, *overrides):
-        return prepare(load_config(self.folder / "pteline.yaml", overrides), Workspace(self.workspace))
+        with mock.patch("pteline.sources.fetching._checked_frontend", checked_frontend):  # saves a child's imports
+            return prepare(load_config(self.folder / "pteline.yaml", overrides), Workspace(self.workspace))
 
     def artifact(self, label):
         """What the step with this label stored."""

@@ -12,6 +12,8 @@ from pteline.lab.android import run_on_phone
 from pteline.lab.discovery import find_devices
 
 NPU = {"runner": NPU_RUNNER, "tools": {"qnn_sdk": "2.49.40.260202000000"}}
+NO_SKEL = "QnnDsp <E> Failed to load skel, error:"
+NPU_ANSWER = f'for p in prompt-*; do printf "$p" > outputs.txt; done; {QUICK_ANSWER}'
 
 
 @pytest.fixture
@@ -65,6 +67,9 @@ def test_what_users_wrote_stays_text_in_the_shell(bench):
         ({"first": QUICK_ANSWER.replace("$(date +%s%N)", "200")}, {"repeats": 2}, "figures of an earlier run"),
         ({"first": QUICK_ANSWER.replace(':2,"', ':3,"')}, {}, "read 3 tokens of a prompt that has 2"),
         ({"first": "echo 'QnnDsp <E> Failed to load skel, error: 1008' >&2; exit 0"}, NPU, "1008: the NPU's own"),
+        ({"first": f"echo '{NO_SKEL} 4000; err 14001' >&2; exit 134"}, NPU, "4000: the NPU's own"),
+        ({"first": f"echo '{NO_SKEL} 1002' >&2; {NPU_ANSWER}"}, NPU, "1002: the NPU's own"),
+        ({"first": "echo 'Failed to create context from binary with err 0x1388' >&2"}, NPU, "5000: .* older than the"),
         ({"first": "echo 'CANNOT LINK EXECUTABLE' >&2; exit 1"}, {}, "does not start on this device"),
     ],
 )
@@ -80,6 +85,7 @@ def test_the_labs_failures_are_not_the_models(bench, phone, order, words):
     ("first", "words"),
     [
         ("echo 'Error 0x12' >&2; exit 0", "exited with 0 but gave no figures: Error 0x12"),
+        (f"echo 'QNN graph failed in execution. Error 6001' >&2; seq 30000 >&2; {NPU_ANSWER}", "not execute the model"),
         ("kill -SEGV $$", "ended with status 139"),
         ("echo 'Failed to create context from binary with err 0x3ea' >&2; exit 134", "1002: the NPU has no memory"),
         ('echo "Can\'t create context from binary. Error 5010." >&2; exit 0', "5010: the NPU's driver refused"),
@@ -88,6 +94,11 @@ def test_the_labs_failures_are_not_the_models(bench, phone, order, words):
 def test_the_models_failures_are_named(bench, first, words):
     bench.plug(first=first)
     assert words in run(bench, **NPU).failure
+
+
+def test_a_log_that_only_grumbles_fails_nothing(bench):
+    bench.plug(first=f"echo 'failed to open /sys/cpu: Permission denied, error 13' >&2; {NPU_ANSWER}")
+    assert not run(bench, **NPU).failure
 
 
 def test_a_hang_ends_at_its_deadline(bench):

@@ -14,9 +14,12 @@ from pteline.checkpoint.source import ModelSource, absolute_source, fetch
 from pteline.checkpoint.tokenizer_files import in_transformers
 from pteline.cli.app import invoke
 from pteline.errors import InputError
+from pteline.evaluation.ladder import streamed
+from pteline.evaluation.metrics import Window
 from pteline.evaluation.reference import reference_states
+from pteline.model.decoder import Parts
 from pteline.quant.recipe import recipe_path
-from tiny import edit_json, edit_tensors, save_tiny
+from tiny import SHAPE, edit_json, edit_tensors, random_tokens, randomize, save_tiny, save_tokenizer
 
 WEIGHTS = "model.safetensors"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -75,6 +78,11 @@ def only_an_adapter(base):
     return damage
 
 
+def as_mlx_adapter(folder):
+    (folder / WEIGHTS).rename(folder / "adapters.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"fine_tune_type": "lora", "lora_parameters": {"rank": 8}}))
+
+
 def with_settings(text):
     def damage(folder):
         (folder.parent / "empty.jsonl").write_text("\r\n\r\n")
@@ -129,6 +137,7 @@ DAMAGE = {
     "chat_template.jinja: the chat template is not valid": lambda f: (f / "chat_template.jinja").write_text("{% if"),
     "adapter_config.json names no base model": only_an_adapter(None),
     "adapter_config.json is an adapter; its base: /gone/base does not exist": only_an_adapter("/gone/base"),
+    "checkpoint holds an adapter of mlx-lm, and pteline merges only PEFT's. Merge it with `mlx_lm.fuse": as_mlx_adapter,
     "empty.jsonl holds no text": with_settings(("  tokens: 1024", "  data: empty.jsonl")),
     "mine.yaml, layers.0.mlp.down_proj is 96 wide, which 64 does not divide. Use group_size: 32": with_settings(
         ("8da4w", "mine.yaml")
@@ -187,6 +196,73 @@ def test_metas_layout_is_refused_with_a_shard_or_its_params_missing_or_a_setting
     (tmp_path / "params.json").unlink()
     with pytest.raises(InputError, match=r"no params\.json beside it\. Give that as model\.params"):
         read_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_neox"])
+@pytest.mark.parametrize("head", ["v_head.summary", "value_head", "medusa_head.0.linear"])
+def test_a_head_that_only_training_uses_is_skipped_with_a_warning(head, model_type, tmp_path):
+    clean = read_checkpoint(save_tiny(tmp_path, model_type=model_type))
+    edit_tensors(
+        tmp_path / WEIGHTS, lambda t: t.update({f"{head}.weight": torch.ones(1), f"{head}.bias": torch.ones(1)})
+    )
+    trained = read_checkpoint(tmp_path)
+    assert (trained.tensors, clean.warnings) == (clean.tensors, [])
+    assert [f"{head}.* are skipped" in warning for warning in trained.warnings] == [True]
+
+
+def test_a_value_head_beside_an_adapter_is_no_base_model(tmp_path):
+    adapted(tmp_path / "base")
+    clean = read_checkpoint(tmp_path / "my lora")
+    torch.save({"v_head.summary.weight": torch.ones(1, 64)}, tmp_path / "my lora" / "pytorch_model.bin")
+    assert read_checkpoint(tmp_path / "my lora").digest == clean.digest
+
+
+@pytest.mark.parametrize("newer", ["shards", "shards without their index", "a pickle"])
+def test_weights_that_are_passed_over_get_a_warning_in_plan(newer, project, checkpoint):
+    stale = (checkpoint / WEIGHTS).read_bytes()
+    as_pickle(checkpoint) if newer == "a pickle" else in_shards(checkpoint, "model-00002-of-00002.safetensors")
+    if newer == "shards without their index":
+        (checkpoint / f"{WEIGHTS}.index.json").unlink()
+    (checkpoint / WEIGHTS).write_bytes(stale)
+    (warning,) = project.plan()["warnings"]
+    assert "pteline reads only model.safetensors. If that is left from an earlier save" in warning
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_gemma_3_with_its_vision_tower_gives_its_text_model(adapter, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = SHAPE | {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    config = Gemma3Config(text_config=text, vision_config=sizes | {"image_size": 28, "patch_size": 14})
+    config.mm_tokens_per_image = 4
+    torch.manual_seed(0)
+    (theirs := randomize(Gemma3ForConditionalGeneration(config), 0.0).eval()).save_pretrained(tmp_path / "base")
+    saved = json.loads((save_tokenizer(tmp_path / "base") / "config.json").read_text())["text_config"]
+    for key in ("rms_norm_eps", "hidden_activation", "rope_parameters"):  # the real file leaves out its defaults
+        del saved[key]
+    edit_json(tmp_path / "base" / "config.json", text_config=saved)
+    if adapter:  # it adapts the tower's q_proj too
+        theirs = get_peft_model(theirs, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        theirs.save_pretrained(tmp_path / "lora")
+    ours = read_checkpoint(
+        ModelSource(source=str(tmp_path / "base"), adapter=str(tmp_path / "lora") if adapter else None)
+    )
+    tokens = random_tokens(24)
+    actual = streamed(Parts(ours.spec, ours.weights()), [Window([*tokens, 0], 0)])(0)
+    assert (actual - theirs(input_ids=torch.tensor([tokens])).logits[0]).abs().max() < 1e-3
+    assert ["Only the text model of this gemma3" in warning for warning in ours.warnings] == [True]
+
+
+def test_the_summary_the_report_and_the_manifest_have_the_checkpoints_warnings(published):
+    edit_tensors(published.folder / "checkpoint" / WEIGHTS, lambda t: t.update({"v_head.summary.bias": torch.ones(1)}))
+    shutil.rmtree(published.releases)
+    finished = published.call("stage", "publish", "pteline.yaml")
+    kept = [
+        path.read_text() for name in ("report.html", "manifest.json") for path in published.releases.glob(f"*/{name}")
+    ]
+    assert ["v_head.summary.* are skipped" in text for text in (finished.stderr, finished.stdout, *kept)] == [True] * 4
 
 
 def test_code_that_a_checkpoint_names_is_never_imported(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import Bench, order_of
+from bench import QNN_RUNNERS, Bench, order_of
 from project import CONFIG, NPU_CONFIG, STAGES, Project, finish, needs_npu, reused, wait_until
 from pteline.device.agreement import Script, compare
 from pteline.lab.android import run_on_phone
@@ -42,14 +42,20 @@ def test_the_bundle_says_what_ran_and_what_did_not(npu):
     assert "a call of prefill_forward reads" in report.read_text()
 
 
-def test_the_emulator_agrees_with_the_simulation_and_is_never_timed(npu, tmp_path):
+def test_the_emulator_agrees_with_the_simulation_and_is_never_timed(npu):
     target = npu.stage("validate", "--set", "targets.npu.device=host")
     assert (target["device"]["outcome"], target["device"]["speeds"]) == ("emulated", [])
     assert "Not run on a device, so not timed" in Path(target["report"]).read_text()
 
-    # The same through adb, where the runner takes token ids and gives bytes. Only the twin loads on an emulator.
+
+@pytest.mark.parametrize("kind", QNN_RUNNERS)
+def test_through_adb_the_runner_gives_the_simulations_answer(kind, npu, tmp_path):
+    """Only the twin loads on an emulator."""
     built = npu.build_here("validate npu prompts", "targets.npu.device=host")
-    written, bench = Script.read(built["validate npu prompts"] / "script.json"), Bench(tmp_path / "bench")
+    written, bench = (
+        Script.read(built["validate npu prompts"] / "script.json"),
+        Bench(tmp_path / "bench", qnn_runner=kind),
+    )
     (request,) = npu.request().targets
     files = (built["validate npu twin-assembly"] / "model.pte", built["calibrate reference"] / "tokenizer.json")
     needs = {"runner": request.runner, "tools": request.tool_versions, "prompts": written.prompts[:1], "new_tokens": 4}

@@ -3,6 +3,7 @@
 import copy
 import json
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -75,6 +76,20 @@ def save_tokenizer(folder, adds_bos=False):
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def teach(folder, cues, answer):
+    """Makes the model say these tokens after any of the cues. Each token leads to the next, so none may come twice."""
+    pairs = [*((cue, answer[0]) for cue in cues), *pairwise(answer)]
+    assert len(dict(pairs)) == len(set(pairs))
+
+    def change(tensors):
+        for name, tensor in tensors.items():
+            tensor.fill_(1) if "norm" in name else tensor.mul_(1 if "embed" in name else 0.1)
+        for token, following in set(pairs):
+            tensors["lm_head.weight"][following] += 2 * tensors["model.embed_tokens.weight"][token]
+
+    edit_tensors(folder / "model.safetensors", change)
 
 
 def write_config(folder, **targets):

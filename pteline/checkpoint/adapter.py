@@ -1,7 +1,7 @@
 """A PEFT adapter: which tensors it replaces, and which get a low-rank update. Nothing is merged until it is read."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -57,6 +57,7 @@ class Update:
 class Adapter:
     tensors: dict[str, Found]  # the base's, with those that the adapter replaces
     updates: dict[str, Update]
+    skipped: list[str]
 
 
 def base_of(folder: Path) -> tuple[str, str | None]:
@@ -66,9 +67,19 @@ def base_of(folder: Path) -> tuple[str, str | None]:
     return str(source or ""), str(revision) if revision else None
 
 
-def read_adapter(folder: Path, base: Mapping[str, Found]) -> Adapter:
+def check_is_pefts(folder: Path) -> None:
+    """mlx-lm gives its adapter's config the same name."""
+    config = read_json(folder / ADAPTER_CONFIG, required=False)
+    if "peft_type" not in config and {"lora_parameters", "fine_tune_type", "lora_layers"} & config.keys():
+        raise InputError(
+            f"{folder} holds an adapter of mlx-lm, and pteline merges only PEFT's. Merge it with `mlx_lm.fuse --model "
+            "BASE --adapter-path FOLDER`, with --dequantize for a quantized base, and give the result as model.source."
+        )
+
+
+def read_adapter(folder: Path, base: Mapping[str, Found], is_skipped: Callable[[str], bool]) -> Adapter:
     """`base` has been checked, and holds one tensor under both names if its tables are tied."""
-    config, modules = _read_config(folder / ADAPTER_CONFIG), _read_modules(folder)
+    config, (modules, skipped) = _read_config(folder / ADAPTER_CONFIG), _read_modules(folder, is_skipped)
     tensors, updates, replaced = dict(base), {}, set()
     for module, entries in modules.items():
         for role in ("weight", "bias"):
@@ -84,7 +95,7 @@ def read_adapter(folder: Path, base: Mapping[str, Found]) -> Adapter:
     for module, entries in modules.items():
         if entries:
             updates[shared_name(f"{module}.weight")] = _update_of(module, entries, tensors, config)
-    return Adapter(tensors, updates)
+    return Adapter(tensors, updates, skipped)
 
 
 def _read_config(path: Path) -> _AdapterConfig:
@@ -103,10 +114,14 @@ def _read_config(path: Path) -> _AdapterConfig:
     return config
 
 
-def _read_modules(folder: Path) -> dict[str, dict[str, Entry]]:
+def _read_modules(folder: Path, is_skipped: Callable[[str], bool]) -> tuple[dict[str, dict[str, Entry]], list[str]]:
     path = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), folder / _WEIGHT_FILES[0])
     modules: dict[str, dict[str, Entry]] = {}
+    skipped = []
     for name, entry in entries_in(path).items():
+        if is_skipped(in_base := shared_name(name.rpartition("base_model.model.")[2])):
+            skipped.append(in_base)
+            continue
         if not (match := _TENSOR.fullmatch(name)):
             raise InputError(f"{path}: pteline does not know the tensor {name}. Merge the adapter with PEFT.")
         if match["wrapper"] == ".original_module":
@@ -115,7 +130,7 @@ def _read_modules(folder: Path) -> dict[str, dict[str, Entry]]:
         modules.setdefault(match["module"], {})[role] = entry
     if not modules:
         raise InputError(f"{path} holds no tensors. Save the adapter again.")
-    return modules
+    return modules, skipped
 
 
 def _update_of(module: str, entries: dict[str, Entry], tensors: Mapping[str, Found], config: _AdapterConfig) -> Update:

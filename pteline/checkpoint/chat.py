@@ -1,30 +1,22 @@
-"""A model's chat template: finding it, and filling it in a sandbox."""
+"""Filling a chat template, in the sandbox of transformers."""
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from pteline.documents import read_json, read_text
 from pteline.errors import InputError
 from pteline.model.encoder_spec import Medium
 from pteline.records import Record
 
-TEMPLATE_FILE = "chat_template.jinja"
 # Some templates print the date, and the same text must give the same tokens on any day.
 TEMPLATE_DATE = datetime(2025, 1, 1)
 
-# Voxtral comes without one, since Mistral's library builds its prompts. Model-written, from that library's format.
-VOXTRAL_TEMPLATE = (
-    "<s>{% for message in messages %}"
-    "{% if message.role == 'user' %}[INST]{{ message.content }}[/INST]"
-    "{% elif message.role == 'system' %}[SYSTEM_PROMPT]{{ message.content }}[/SYSTEM_PROMPT]"
-    "{% else %}{{ message.content }}</s>{% endif %}{% endfor %}"
-)
-
-Conversation = list[dict[str, str]]
+Conversation = list[dict[str, Any]]
+Tools = list[dict[str, Any]] | None
 
 
 class Placeholder(Record):
@@ -40,18 +32,13 @@ def mark_of(medium: Medium) -> str:
     return f"<{medium}>"
 
 
-def read_chat_template(folders: Sequence[Path], prefers_processors: bool = False) -> str | None:
-    names = ["tokenizer_config.json", "chat_template.json"][:: -1 if prefers_processors else 1]
-    for folder in folders:
-        if (folder / TEMPLATE_FILE).exists():
-            return _checked(read_text(folder / TEMPLATE_FILE), folder / TEMPLATE_FILE)
-        for path in (folder / name for name in names):
-            template = read_json(path, required=False).get("chat_template")
-            if isinstance(template, list):
-                template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
-            if template := template.get("default") if isinstance(template, dict) else template:
-                return _checked(str(template), path)
-    return None
+@contextlib.contextmanager
+def clock_at(now: datetime) -> Iterator[None]:
+    """Stop the clock that a template's `strftime_now` reads. transformers lets no caller pass a function."""
+    from unittest import mock
+
+    with mock.patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: now)):
+        yield
 
 
 def render(
@@ -61,20 +48,29 @@ def render(
     ask_reply: bool,
     now: datetime = TEMPLATE_DATE,
     placeholder: Placeholder | None = None,
+    tools: Tools = None,
 ) -> str:
-    """In the sandbox of transformers. `tokens` has `bos_token` and its like."""
-    given = [m | {"content": _content(m["content"], template, placeholder)} for m in messages]
+    """Return the conversation's text. `tokens` has `bos_token` and its like."""
+    given = with_placeholders(messages, template, placeholder)
     try:
-        return _rendered(template, given, add_generation_prompt=ask_reply, strftime_now=now.strftime, **tokens)
+        with clock_at(now):
+            return _rendered(template, given, add_generation_prompt=ask_reply, tools=tools, **tokens)
     except Exception as error:  # a template can raise anything
         roles = [message["role"] for message in messages]
         if roles[:2] == ["system", "user"]:  # some have no system role, and expect its text in the first turn
             first = {"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
-            return render(template, tokens, [first, *messages[2:]], ask_reply, now, placeholder)
+            return render(template, tokens, [first, *messages[2:]], ask_reply, now, placeholder, tools)
         raise InputError(
             f"The model's chat template failed on a conversation with the roles {', '.join(roles[:8])}: {error}. "
             "Fix the conversation or the template."
         ) from None
+
+
+def with_placeholders(messages: Conversation, template: str, placeholder: Placeholder | None) -> Conversation:
+    """Return the messages with each mark of a medium in the form that the template takes."""
+    return (
+        [m | {"content": _content(m["content"], template, placeholder)} for m in messages] if placeholder else messages
+    )
 
 
 def _rendered(template: str, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
@@ -83,9 +79,7 @@ def _rendered(template: str, messages: Sequence[Mapping[str, Any]], **variables:
     return render_jinja_template([messages], chat_template=template, **variables)[0][0]
 
 
-def _content(text: str, template: str, placeholder: Placeholder | None) -> Any:
-    if placeholder is None:
-        return text
+def _content(text: str, template: str, placeholder: Placeholder) -> Any:
     mark = mark_of(placeholder.medium)
     if not _takes_parts(template, placeholder):
         return text.replace(mark, placeholder.text)
@@ -100,15 +94,3 @@ def _takes_parts(template: str, placeholder: Placeholder) -> bool:
         return placeholder.text in _rendered(template, probe, bos_token="", eos_token="")
     except Exception:  # a template can raise anything
         return False
-
-
-def _checked(template: str, path: Path) -> str:
-    from jinja2 import Environment, TemplateSyntaxError
-
-    # transformers adds the block `generation`, which parses as `with` does.
-    plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
-    try:
-        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
-    except (TemplateSyntaxError, RecursionError) as error:
-        raise InputError(f"{path}: the chat template is not valid Jinja ({error}). Fix or remove it.") from None
-    return template

@@ -16,6 +16,7 @@ from pteline.model.encoder_spec import Activation, EncoderSpec
 
 MEDIA_FAMILIES = ("idefics3", "llava", "voxtral")
 
+_NOT_CAUSAL = ("paligemma",)  # it attends to its prompt in both directions, so its decoder alone is another function
 _TOWERS = {
     "clip_vision_model": "clip",
     "siglip_vision_model": "siglip",
@@ -50,16 +51,26 @@ def transformers_config(content: dict[str, Any]) -> Any:
     return transformers.AutoConfig.for_model(**_without_code(copy.deepcopy(content)))
 
 
-def split_config(content: dict[str, Any], path: Path) -> tuple[dict[str, Any], EncoderSpec]:
+def has_unexported_encoder(content: dict[str, Any]) -> bool:
+    """Return whether this is a decoder of text behind an encoder of pictures that pteline does not export."""
+    if "vision_config" not in content or content.get("model_type") in (*MEDIA_FAMILIES, *_NOT_CAUSAL):
+        return False
+    from transformers.models.auto import modeling_auto as auto
+
+    return content.get("model_type") in list(auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+
+
+def split_config(content: dict[str, Any], path: Path) -> tuple[dict[str, Any], EncoderSpec | None]:
+    """Return the decoder's own config, and the encoder if pteline exports it."""
     try:
         config = transformers_config(content)
-        spec = _encoder(config, path)
+        text = config.text_config.to_dict() | {"tie_word_embeddings": bool(getattr(config, "tie_word_embeddings", 0))}
+        return text, _encoder(config, path) if config.model_type in MEDIA_FAMILIES else None
     except InputError:
         raise
     except Exception as error:  # each config class has its own checks
         reason = " ".join(str(error).split())[:200]
         raise InputError(f"{path}: transformers cannot read this config ({reason}). Restore the file.") from None
-    return config.text_config.to_dict() | {"tie_word_embeddings": bool(getattr(config, "tie_word_embeddings", 0))}, spec
 
 
 def placeholder_id(content: dict[str, Any]) -> int | None:

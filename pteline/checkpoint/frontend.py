@@ -1,58 +1,151 @@
-"""What stands before a model's weights: its tokenizer, its chat template, and how it takes media."""
+"""What stands before a model's weights: its tokenizer, chat template and stop tokens, in the form that ships."""
 
-from dataclasses import dataclass
+import contextlib
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pteline.checkpoint.chat import VOXTRAL_TEMPLATE, Placeholder, read_chat_template
-from pteline.checkpoint.encoder_config import MEDIA_FAMILIES, placeholder_id, split_config
-from pteline.checkpoint.model_config import CONFIG_FILE
-from pteline.checkpoint.preprocessing import Preprocessing, preprocessing_of, processor_settings
-from pteline.checkpoint.tokenizer import Tokenizer, make_portable, read_token_settings
-from pteline.checkpoint.tokenizer_files import SIDE_FILES, TOKENIZER_NAMES, parsed, source_json
-from pteline.documents import read_json
+from pteline.checkpoint.chat import Placeholder, render
+from pteline.checkpoint.edge_rules import CONTENT
+from pteline.checkpoint.encoder_config import placeholder_id
+from pteline.checkpoint.portable_tokenizer import portable_json
+from pteline.checkpoint.sample_chats import sample_chats
+from pteline.checkpoint.stops import GENERATION_CONFIG, choose_stops, configured_stops
+from pteline.checkpoint.templates import (
+    PROCESSOR_TEMPLATE_FILE,
+    TEMPLATE_FILE,
+    VOXTRAL_TEMPLATE,
+    find_template,
+    with_options,
+)
+from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
+from pteline.checkpoint.tokenizer_files import LLAMA_3_STOPS, SIDE_FILES, in_transformers, kind_of
 from pteline.errors import InputError
 from pteline.model.encoder_spec import NOUNS, EncoderSpec
 from pteline.records import Record
 
-
-class MediaSetup(Record):
-    preprocessing: Preprocessing
-    processor: dict[str, Any]  # the settings of transformers' own, which `preprocessing` is checked against
-
-
-@dataclass(frozen=True)
-class Frontend:
-    tokenizer: Tokenizer
-    media: MediaSetup | None
-    side_files: list[Path]  # those that shaped it, beside the tokenizer's own
+STORY_PROMPT = "Once upon a time"
+# Those that shape a frontend, beside the tokenizer's own file and the model's config.
+FRONTEND_FILES = (*SIDE_FILES, TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, GENERATION_CONFIG)
 
 
-def read_bare_frontend(folder: Path) -> Frontend:
-    """For a file that someone else exported. Its decoder may be of any family."""
-    if not (path := next((folder / name for name in TOKENIZER_NAMES if (folder / name).exists()), None)):
-        raise InputError(f"{folder} has no {TOKENIZER_NAMES[0]}. Name the file's checkpoint with --model.")
-    config = read_json(origin := folder / CONFIG_FILE, required=False)
-    encoder = split_config(config, origin)[1] if config.get("model_type") in MEDIA_FAMILIES else None
-    return read_frontend(path, [folder], config, encoder)
+class FrontendSource(Record):
+    tokenizer: Path
+    folders: list[Path]  # with the model's other small files, in order
+    config: dict[str, Any]
+    encoder: EncoderSpec | None = None
+    rows: int | None = None  # of the embedding
+    template_options: dict[str, Any] = {}
 
 
-def read_frontend(path: Path, folders: list[Path], config: dict[str, Any], encoder: EncoderSpec | None) -> Frontend:
-    """`path` is the tokenizer, and `folders` have the model's other small files."""
-    source, has_side_files = source_json(path)
-    tokens, template = read_token_settings(source, path, folders), read_chat_template(folders, bool(encoder))
-    side_files = [path.with_name(name) for name in SIDE_FILES if has_side_files]
-    if encoder is None:
-        return Frontend(make_portable(source, tokens, template), None, side_files)
-    settings, origin = processor_settings(folders, encoder)
-    media = MediaSetup(preprocessing=preprocessing_of(settings, origin, encoder), processor=settings)
-    number, tokenizer = placeholder_id(config), parsed(source, path)
-    text = tokenizer.id_to_token(number) if isinstance(number, int) and 0 <= number < 2**32 else None
-    if number is None or not text or tokenizer.encode(text * 2, add_special_tokens=False).ids[-2:] != [number] * 2:
+class Probe(Record):
+    """A text and its ids."""
+
+    text: str
+    starts_a_text: bool  # so it gets a BOS token, if the tokenizer adds one; a template writes its own
+    ids: list[int]
+
+
+class Frontend(Record):
+    tokenizer_json: str
+    tokens: TokenSettings
+    chat_template: str | None
+    adds_bos: bool  # to plain text
+    stops: dict[str, bool]  # whether each stop token is an added token; the one that ends a turn comes first
+    examples: list[Probe]  # a prompt as `pteline generate` takes it today: with any template, and then raw
+    warnings: list[str]
+    probes: list[Probe] = []  # by transformers, once the frontend is checked
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.tokenizer_json, self.tokens, self.chat_template)
+
+
+def their_tokenizer(source: FrontendSource) -> Any:
+    """Return transformers' tokenizer. It finds its own template, unless that is a processor's or lies elsewhere."""
+    theirs = in_transformers(source.tokenizer, source.config.get("model_type"))
+    if (model := type(theirs.backend_tokenizer.model).__name__) != "BPE":
         raise InputError(
-            f"{path} has no special token {number}, which the config says stands for a {NOUNS[encoder.medium]}. "
+            f"{source.tokenizer} is a {model} tokenizer, and ExecuTorch reads only BPE. Use a model with such a one."
+        )
+    template, path = _template_of(source)
+    if not path or path.parent != source.tokenizer.parent or path.name == PROCESSOR_TEMPLATE_FILE:
+        theirs.chat_template = template
+    return theirs
+
+
+def read_frontend(source: FrontendSource, theirs: Any = None) -> Frontend:
+    """`theirs` is the result of `their_tokenizer`, if the caller has it."""
+    theirs = their_tokenizer(source) if theirs is None else theirs
+    template, placeholder = with_options(_template_of(source)[0], source.template_options), _placeholder(source, theirs)
+    chats = _written_chats(template, theirs.special_tokens_map, placeholder) if template else []
+    configured = configured_stops(source.folders, source.config)
+    if not configured and kind_of(source.tokenizer) == "tiktoken":
+        configured = [token for name in LLAMA_3_STOPS if (token := theirs.added_tokens_encoder.get(name))]
+    stops, warnings = choose_stops(theirs, configured, chats[1].rpartition(CONTENT)[2] if chats else "")
+    warnings += _rows_lacking(source, theirs, chats, stops)
+    tokens = TokenSettings(
+        special_tokens=theirs.special_tokens_map,
+        bos_id=theirs.bos_token_id,
+        stop_ids=sorted(stops),
+        placeholder=placeholder,
+    )
+    ours = Tokenizer(portable_json(theirs.backend_tokenizer, chats, source.rows), tokens, template)
+    examples = [Probe(text=STORY_PROMPT, starts_a_text=True, ids=ours.encode_prompt(STORY_PROMPT, raw=True))]
+    if template:
+        text = ours.render_chat([{"role": "user", "content": STORY_PROMPT}], ask_reply=True, now=datetime.now())
+        examples.insert(0, Probe(text=text, starts_a_text=False, ids=ours.encode_chat(text)))
+    return Frontend(
+        tokenizer_json=ours.json_text,
+        tokens=tokens,
+        chat_template=template,
+        adds_bos=bool(ours.text_prefix),
+        stops={theirs.convert_ids_to_tokens(stop): stop in theirs.added_tokens_decoder for stop in stops},
+        examples=examples,
+        warnings=warnings,
+    )
+
+
+def _template_of(source: FrontendSource) -> tuple[str | None, Path | None]:
+    template, path = find_template(source.folders, prefers_processors=bool(source.encoder))
+    return template or (VOXTRAL_TEMPLATE if source.encoder and source.encoder.family == "voxtral" else None), path
+
+
+def _written_chats(template: str, names: dict[str, str], placeholder: Placeholder | None) -> list[str]:
+    """Return what the template writes around CONTENT. It must take the first sample, and may refuse any other."""
+    first, *others = sample_chats([CONTENT], placeholder)
+    chats = [render(template, names, first.messages, first.ask_reply, placeholder=placeholder), *[""] * len(others)]
+    for index, chat in enumerate(others, 1):
+        with contextlib.suppress(InputError):
+            chats[index] = render(
+                template, names, chat.messages, chat.ask_reply, placeholder=placeholder, tools=chat.tools
+            )
+    return chats
+
+
+def _placeholder(source: FrontendSource, theirs: Any) -> Placeholder | None:
+    if not source.encoder:
+        return None
+    number, medium = placeholder_id(source.config), source.encoder.medium
+    text = theirs.backend_tokenizer.id_to_token(number) if isinstance(number, int) and 0 <= number < 2**32 else None
+    if number is None or not text or theirs.encode(text * 2, add_special_tokens=False)[-2:] != [number] * 2:
+        raise InputError(
+            f"{source.tokenizer} has no special token {number}, which the config says stands for a {NOUNS[medium]}. "
             "Use the tokenizer that was saved with this model."
         )
-    tokens = tokens.model_copy(update={"placeholder": Placeholder(medium=encoder.medium, text=text, id=number)})
-    template = template or (VOXTRAL_TEMPLATE if encoder.family == "voxtral" else None)
-    return Frontend(make_portable(source, tokens, template), media, [*side_files, origin])
+    return Placeholder(medium=medium, text=text, id=number)
+
+
+def _rows_lacking(source: FrontendSource, theirs: Any, chats: list[str], stops: list[int]) -> list[str]:
+    """Return a warning if special tokens that text never needs lie past the embedding. Any other there is refused."""
+    vocabulary, added = theirs.get_vocab(), theirs.added_tokens_decoder
+    if source.rows is None or not (past := sorted((n, text) for text, n in vocabulary.items() if n >= source.rows)):
+        return []
+    needed = {*stops, *theirs.encode(" ".join(chats))}
+    for number, text in past:
+        if number in needed or number not in added or not added[number].special:
+            raise InputError(
+                f"{source.tokenizer} has {past[-1][0] + 1} tokens, but the embedding has {source.rows} rows, and so "
+                f"none for {text!r}. Use the model's own tokenizer, or call resize_token_embeddings() before saving."
+            )
+    names = ", ".join(text for _, text in past[:8]) + f" and {len(past) - 8} more" * (len(past) > 8)
+    return [f"The embedding has no row for {names}, so the bundle's tokenizer reads that as ordinary text."]

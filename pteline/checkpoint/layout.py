@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pteline.checkpoint.adapter import ADAPTER_CONFIG, base_of
+from pteline.checkpoint.adapter import ADAPTER_CONFIG, base_of, check_is_pefts
 from pteline.checkpoint.meta import PARAMS_FILE, has_metas_names
 from pteline.checkpoint.model_config import CONFIG_FILE, spec_of
 from pteline.checkpoint.source import LOOSE_WEIGHTS, ModelSource, absolute_source, fetch
-from pteline.checkpoint.tensor_index import WEIGHT_FILES
+from pteline.checkpoint.tensor_files import entries_in
+from pteline.checkpoint.tensor_index import SPARE_HEAD, WEIGHT_FILES
 from pteline.checkpoint.tokenizer_files import TOKENIZER_NAMES
 from pteline.documents import read_json
 from pteline.errors import InputError
@@ -22,6 +23,7 @@ class Layout:
     adapter: Path | None
     tokenizer: Path
     folders: list[Path]  # in which to look for a chat template and stop tokens, in order
+    warnings: list[str]
 
 
 def locate(model: ModelSource) -> Layout:
@@ -31,8 +33,10 @@ def locate(model: ModelSource) -> Layout:
     if adapter and not (adapter / ADAPTER_CONFIG).exists():
         raise InputError(f"model.adapter: {adapter} has no {ADAPTER_CONFIG}. Give the folder that PEFT saved.")
     own = _folder_of(source)
+    for each in filter(None, (adapter, own)):
+        check_is_pefts(each)
     if (own / ADAPTER_CONFIG).exists() and (source == own or source.name.startswith("adapter_")):
-        has_base = any((own / name).exists() for name in WEIGHT_FILES)
+        has_base = any(_holds_a_model(own / name) for name in WEIGHT_FILES)
         if adapter not in (None, own) or (has_base and not adapter):
             raise InputError(
                 f"{own} has an {ADAPTER_CONFIG}, and pteline cannot tell whether to apply it. Move the file away, "
@@ -43,12 +47,31 @@ def locate(model: ModelSource) -> Layout:
     folder, is_metas = weights.parent, not weights.name.endswith(".json") and has_metas_names(weights)
     config = _config_of(model, folder, is_metas)
     folders = [adapter, folder] if adapter else [folder]
-    if not model.tokenizer:  # Meta keeps one tokenizer above the folders of several sizes
-        tokenizer = _tokenizer_in(folders + [folder.parent] * is_metas)
-        return Layout(own, weights, is_metas, config, adapter, tokenizer, folders)
-    given = fetch(model.tokenizer, key="model.tokenizer", wants_weights=lambda folder: False)
-    tokenizer = _tokenizer_in([given]) if given.is_dir() else given
-    return Layout(own, weights, is_metas, config, adapter, tokenizer, [tokenizer.parent, *folders])
+    if model.tokenizer:
+        given = fetch(model.tokenizer, key="model.tokenizer", wants_weights=lambda folder: False)
+        tokenizer = tokenizer_in([given]) if given.is_dir() else given
+        folders.insert(0, tokenizer.parent)
+    else:  # Meta keeps one tokenizer above the folders of several sizes
+        tokenizer = tokenizer_in(folders + [folder.parent] * is_metas)
+    warnings = [] if weights == source else _passed_over(weights)
+    return Layout(own, weights, is_metas, config, adapter, tokenizer, folders, warnings)
+
+
+def _holds_a_model(path: Path) -> bool:
+    """TRL saves a value head beside its adapter, under the name of a whole model's weights."""
+    return path.exists() and (path.suffix == ".json" or not all(map(SPARE_HEAD.match, entries_in(path))))
+
+
+def _passed_over(weights: Path) -> list[str]:
+    """Return a warning if the folder has other weights too. Saving a model again can leave the old ones there."""
+    indexes = [f"{name}.index.json" for name in WEIGHT_FILES]
+    others = [name for name in WEIGHT_FILES if name != weights.name and weights.with_name(name).exists()]
+    if weights.name in WEIGHT_FILES and weights.name not in indexes and not others:
+        others = sorted(path.name for path in weights.parent.glob("*model-*-of-*"))[:1]
+    return [
+        f"The checkpoint has {' and '.join(others)} beside {weights.name}. As transformers does, pteline reads only "
+        f"{weights.name}. If that is left from an earlier save, remove it."
+    ] * bool(others)
 
 
 def _is_exportable(folder: Path) -> bool:
@@ -103,7 +126,7 @@ def _config_of(model: ModelSource, folder: Path, is_metas: bool) -> Path | None:
     return folder / CONFIG_FILE
 
 
-def _tokenizer_in(folders: list[Path]) -> Path:
+def tokenizer_in(folders: list[Path]) -> Path:
     paths = [folder / name for folder in folders for name in TOKENIZER_NAMES]
     if found := next((path for path in paths if path.exists()), None):
         return found

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from pteline.checkpoint import families
 from pteline.checkpoint.base_config import BaseConfig
-from pteline.checkpoint.encoder_config import MEDIA_FAMILIES, split_config
+from pteline.checkpoint.encoder_config import MEDIA_FAMILIES, has_unexported_encoder, split_config
 from pteline.checkpoint.rope_config import RopeConfig, read_rope
 from pteline.checkpoint.traced import is_decoder, traced_spec
 from pteline.documents import describe_problems, refuse
@@ -49,9 +49,17 @@ _NEUTRAL: dict[str, object] = {
 }
 
 
-def spec_of(content: dict[str, Any], path: Path) -> ModelSpec:
+def exported_config(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the config of what pteline exports. Of a model with an encoder that it lacks, that is the text model."""
     if content.get("quantization_config") or content.get("quantization"):
         raise InputError(f"{path}: this checkpoint is already quantized. Use the float checkpoint that it came from.")
+    if has_unexported_encoder(content) and (text := split_config(content, path)[0]).get("model_type") in FAMILIES:
+        return text
+    return content
+
+
+def spec_of(content: dict[str, Any], path: Path) -> ModelSpec:
+    content = exported_config(content, path)
     if content.get("model_type") not in (*FAMILIES, *MEDIA_FAMILIES):
         _check_no_code(content, path, is_known := is_decoder(content.get("model_type")))
         if is_known:

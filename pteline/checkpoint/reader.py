@@ -1,23 +1,24 @@
 """A checked checkpoint, named by its content. No weight is kept in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pteline.checkpoint.adapter import ADAPTER_CONFIG, Update, read_adapter
-from pteline.checkpoint.frontend import MediaSetup, read_frontend
-from pteline.checkpoint.layout import Layout, locate
+from pteline.checkpoint.encoder_config import MEDIA_FAMILIES, split_config
+from pteline.checkpoint.frontend import FRONTEND_FILES, Frontend, FrontendSource, read_frontend
+from pteline.checkpoint.layout import Layout, locate, tokenizer_in
 from pteline.checkpoint.meta import read_meta
-from pteline.checkpoint.model_config import spec_of
+from pteline.checkpoint.model_config import CONFIG_FILE, exported_config, spec_of
 from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD
-from pteline.checkpoint.preprocessing import Preprocessing
+from pteline.checkpoint.preprocessing import Preprocessing, preprocessing_of, processor_settings
 from pteline.checkpoint.source import ModelSource
 from pteline.checkpoint.stored import LowRank, Piece, StoredTensor
 from pteline.checkpoint.tensor_files import Entry
-from pteline.checkpoint.tensor_index import Found, checked, find_tensors
-from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings, make_portable
-from pteline.checkpoint.tokenizer_files import kind_of, source_json
+from pteline.checkpoint.tensor_index import DECODER, SPARE_HEAD, Found, checked, find_tensors
+from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
+from pteline.checkpoint.tokenizer_files import kind_of
 from pteline.checkpoint.traced import checked_for_tracing, their_model
 from pteline.documents import read_json
 from pteline.errors import InputError
@@ -31,6 +32,11 @@ if TYPE_CHECKING:
     from pteline.model.decoder import Weights
 
 
+class MediaSetup(Record):
+    preprocessing: Preprocessing
+    processor: dict[str, Any]  # the settings of transformers' own, which `preprocessing` is checked against
+
+
 class Checkpoint(Record):
     folder: Path
     paths: dict[str, Path]  # of `files`
@@ -38,15 +44,20 @@ class Checkpoint(Record):
     config: dict[str, Any]  # as transformers takes it
     spec: ModelSpec
     tensors: dict[str, StoredTensor]  # by transformers' names
-    tokenizer_file: str
-    tokens: TokenSettings
-    chat_template: str | None
-    adds_bos: bool  # to plain text
+    frontend: Frontend
     media: Annotated[MediaSetup | None, UnlessNone] = None
+    warnings: list[str] = []
 
     @cached_property
     def digest(self) -> str:
-        return value_digest(self.model_dump(mode="json", exclude={"folder", "paths"}))
+        """The frontend's files count through what is made of them, so a new sampling default rebuilds nothing."""
+        content = self.model_dump(mode="json", include={"config", "spec", "tensors", "media"})
+        frontend = self.frontend.model_dump(mode="json", exclude={"examples", "warnings", "probes"})
+        return value_digest([content, frontend, model_files(self.files)])
+
+    @property
+    def tokens(self) -> TokenSettings:
+        return self.frontend.tokens
 
     @property
     def hub_commit(self) -> str | None:
@@ -82,7 +93,7 @@ class Checkpoint(Record):
         return self.media.preprocessing
 
     def tokenizer(self) -> Tokenizer:
-        return make_portable(source_json(self.paths[self.tokenizer_file])[0], self.tokens, self.chat_template)
+        return self.frontend.tokenizer()
 
     def check_unchanged(self) -> None:
         """A result made from other bytes than its key names must never be stored."""
@@ -91,65 +102,109 @@ class Checkpoint(Record):
                 raise InputError(f"{path} changed during the run. Run again once it is fully written.")
 
 
-def read_checkpoint(model: ModelSource | Path) -> Checkpoint:
-    layout = locate(model if isinstance(model, ModelSource) else ModelSource(source=str(model.absolute())))
-    config, found, updates = _read_model(layout)
+def model_files(files: Mapping[str, str]) -> dict[str, str]:
+    """Return those of a checkpoint's files that make its float model."""
+    return {name: digest for name, digest in files.items() if PurePosixPath(name).name not in FRONTEND_FILES}
+
+
+def read_checkpoint(
+    model: ModelSource | Path, frontend_of: Callable[[FrontendSource], Frontend] = read_frontend
+) -> Checkpoint:
+    model = model if isinstance(model, ModelSource) else ModelSource(source=str(model.absolute()))
+    layout = locate(model)
+    whole, config, found, updates, warnings = _read_model(layout)
     spec = spec_of(config, layout.config or layout.weights)
     if kind_of(layout.tokenizer) == "tiktoken" and spec.model_type != "llama":
         raise InputError(
             f"{layout.tokenizer} is a tiktoken file, which does not say how to split text, and pteline knows that only "
             "for Llama 3. Give the model's tokenizer.json."
         )
-    frontend = read_frontend(layout.tokenizer, layout.folders, config, spec.encoder)
-    tokenizer = frontend.tokenizer
-    if (size := tokenizer.size) > spec.vocab_size:
-        raise InputError(
-            f"{layout.tokenizer} has {size} tokens, but the embedding has {spec.vocab_size} rows. "
-            "Use the model's own tokenizer, or call resize_token_embeddings() before saving."
-        )
-    names = _Names(layout)
+    names, media = _Names(layout), None
     tensors = {name: names.stored(tensor, updates.get(name)) for name, tensor in found.items()}
-    for path in (layout.config, layout.adapter and layout.adapter / ADAPTER_CONFIG, *frontend.side_files):
+    small = [layout.tokenizer, layout.config, layout.adapter and layout.adapter / ADAPTER_CONFIG]
+    small += [folder / name for folder in (layout.tokenizer.parent, *layout.folders) for name in FRONTEND_FILES]
+    if spec.encoder:
+        settings, origin = processor_settings(layout.folders, spec.encoder)
+        media = MediaSetup(preprocessing=preprocessing_of(settings, origin, spec.encoder), processor=settings)
+        small.append(origin)
+    for path in small:
         if path and path.exists():
             names.of(path)
+    files = {name: file_digest(path) for name, path in sorted(names.paths.items())}
+    frontend = frontend_of(
+        FrontendSource(
+            tokenizer=layout.tokenizer,
+            folders=layout.folders,
+            config=whole,
+            encoder=spec.encoder,
+            rows=spec.vocab_size,
+            template_options=model.template_options,
+        )
+    )
     return Checkpoint(
-        tokenizer_file=names.of(layout.tokenizer),
         folder=layout.folder,
         paths=names.paths,
-        files={name: file_digest(path) for name, path in sorted(names.paths.items())},
+        files=files,
         config=config,
         spec=spec,
         tensors=tensors,
-        tokens=tokenizer.settings,
-        chat_template=tokenizer.chat_template,
-        adds_bos=bool(tokenizer.text_prefix),
-        media=frontend.media,
+        frontend=frontend,
+        media=media,
+        warnings=[*layout.warnings, *warnings, *frontend.warnings],
     )
 
 
-def _read_model(layout: Layout) -> tuple[dict[str, Any], dict[str, Found], Mapping[str, Update]]:
+def read_bare_frontend(folder: Path) -> tuple[Tokenizer, Preprocessing | None]:
+    """For a file that someone else exported. Its decoder may be of any family."""
+    config = read_json(origin := folder / CONFIG_FILE, required=False)
+    encoder = split_config(config, origin)[1] if config.get("model_type") in MEDIA_FAMILIES else None
+    try:
+        source = FrontendSource(tokenizer=tokenizer_in([folder]), folders=[folder], config=config, encoder=encoder)
+    except InputError:
+        raise InputError(f"{folder} has no tokenizer.json. Name the file's checkpoint with --model.") from None
+    preprocessing = preprocessing_of(*processor_settings([folder], encoder), encoder) if encoder else None
+    return read_frontend(source).tokenizer(), preprocessing
+
+
+class _Model(NamedTuple):
+    whole: dict[str, Any]  # the checkpoint's config
+    config: dict[str, Any]  # of the part that is exported
+    found: dict[str, Found]
+    updates: Mapping[str, Update]
+    warnings: list[str]
+
+
+def _read_model(layout: Layout) -> _Model:
     origin, updates = layout.config or layout.weights, {}
-    if layout.is_metas:
-        config, found = read_meta(layout.weights, layout.config)
-        spec = spec_of(config, origin)
-    else:
-        spec = spec_of(config := read_json(origin), origin)
-        found = find_tensors(layout.weights, renames=not spec.traced)
+    whole, found = read_meta(layout.weights, layout.config) if layout.is_metas else (read_json(origin), {})
+    spec = spec_of(config := exported_config(whole, origin), origin)
+    found, is_part = found or find_tensors(layout.weights, renames=not spec.traced), config is not whole
+
+    def is_skipped(name: str) -> bool:
+        return not name.startswith(DECODER) if is_part else bool(SPARE_HEAD.match(name))
+
+    skipped = list(filter(is_skipped, found))
+    found = {name: tensor for name, tensor in found.items() if not is_skipped(name)}
     if spec.traced and layout.adapter:
         raise InputError(f"{layout.adapter}: pteline merges no adapter into {spec.model_type}. Use merge_and_unload().")
     if spec.traced:
-        return config, checked_for_tracing(found, config, layout.weights), {}
+        return _Model(whole, config, checked_for_tracing(found, config, layout.weights), {}, _left_out(skipped))
     found = checked(found, spec, layout.weights, origin)
     if layout.adapter:
-        adapter = read_adapter(layout.adapter, found)
+        adapter = read_adapter(layout.adapter, found, is_skipped)
         # An adapter that adds tokens brings longer tables.
         config = _with_decoders(config, spec, vocab_size=(*adapter.tensors[THEIR_EMBEDDING].shape, 1)[0])
-        found, updates = (
-            checked(adapter.tensors, spec_of(config, origin), layout.adapter, origin, found),
-            adapter.updates,
-        )
+        found = checked(adapter.tensors, spec_of(config, origin), layout.adapter, origin, found)
+        updates, skipped = adapter.updates, skipped + adapter.skipped
     is_tied = found[THEIR_EMBEDDING] == found[THEIR_HEAD] and not {THEIR_EMBEDDING, THEIR_HEAD} & set(updates)
-    return _with_decoders(config, spec, tie_word_embeddings=is_tied), found, updates
+    only_text = f"Only the text model of this {whole['model_type']} is exported: its vision tower is left out."
+    warnings = [only_text] if is_part else _left_out(skipped)
+    return _Model(whole, _with_decoders(config, spec, tie_word_embeddings=is_tied), found, updates, warnings)
+
+
+def _left_out(names: list[str]) -> list[str]:
+    modules = ", ".join(sorted({f"{name.rpartition('.')[0]}.*" for name in names})[:8])
+    return [f"The tensors {modules} are skipped: generating text does not use that head."] * bool(names)
 
 
 def _with_decoders(config: dict[str, Any], spec: ModelSpec, **changes: object) -> dict[str, Any]:

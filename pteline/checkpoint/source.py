@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from pteline.addresses import is_s3, s3_address
 from pteline.errors import InputError, UnreachableError, as_named_error
@@ -35,6 +35,7 @@ class ModelSource(Settings):
     adapter: str | None = Field(default=None, min_length=1)
     params: str | None = Field(default=None, min_length=1)
     tokenizer: str | None = Field(default=None, min_length=1)
+    template_options: dict[str, JsonValue] = {}
 
     @field_validator("repo")
     @classmethod

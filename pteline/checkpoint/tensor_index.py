@@ -24,6 +24,9 @@ WEIGHT_FILES = (
 _WRAPPING = re.compile(r"^(?:(?:_orig_mod|module)\.)+")
 # Old checkpoints carry RoPE's frequencies, which follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rope.freqs")
+# Heads that only training or speculative decoding reads, such as the value head of PPO.
+SPARE_HEAD = re.compile(r"(?!lm_head\.)(\w+_heads?|critic|mtp)\.")
+DECODER = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
 
 
 @dataclass(frozen=True)

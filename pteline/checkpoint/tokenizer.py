@@ -1,16 +1,17 @@
-"""A model's tokenizer, with its chat template and stop tokens."""
+"""The tokenizer that ships, with its chat template and stop tokens. Every stage uses this one."""
 
-from collections.abc import Sequence
+import json
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-from pteline.checkpoint.chat import Conversation, Placeholder, mark_of, render
-from pteline.checkpoint.portable_tokenizer import CONTENT, portable_json
-from pteline.checkpoint.tokenizer_files import LLAMA_3_STOPS, TOKENIZER_FILE, kind_of, named_tokens, parsed
-from pteline.documents import read_json
-from pteline.errors import InputError
+import tokenizers
+
+from pteline.checkpoint.chat import Conversation, Placeholder, Tools, render
+from pteline.checkpoint.templates import TEMPLATE_FILE, find_template
+from pteline.checkpoint.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_FILE
+from pteline.documents import read_text
 from pteline.records import Record, UnlessNone
 
 
@@ -30,10 +31,27 @@ class TokenSettings(Record):
 
 class Tokenizer:
     def __init__(self, json_text: str, settings: TokenSettings, chat_template: str | None) -> None:
-        self._tokenizer = parsed(json_text, Path(TOKENIZER_FILE))
+        self._tokenizer = tokenizers.Tokenizer.from_str(json_text)
+        # Bundles of the first release keep a trainer's settings, which would cut or pad every text.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
         self.json_text = json_text
         self.settings = settings
         self.chat_template = chat_template
+
+    @classmethod
+    def of_bundle(cls, folder: Path, settings: TokenSettings) -> "Tokenizer":
+        return cls(read_text(folder / TOKENIZER_FILE), settings, find_template([folder])[0])
+
+    def write(self, folder: Path) -> None:
+        """Write the files from which runners, apps and transformers load it."""
+        # With `added_tokens_decoder`, transformers ignores the special_tokens_map.json of a Qualcomm bundle.
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": {}}
+        config |= self.settings.special_tokens | ({"chat_template": self.chat_template} if self.chat_template else {})
+        texts = {TOKENIZER_FILE: self.json_text, TOKENIZER_CONFIG: json.dumps(config, indent=2, ensure_ascii=False)}
+        for name, text in (texts | {TEMPLATE_FILE: self.chat_template or ""}).items():
+            if text:
+                (folder / name).write_text(text, encoding="utf-8")
 
     @cached_property
     def size(self) -> int:
@@ -41,9 +59,9 @@ class Tokenizer:
 
     @property
     def text_prefix(self) -> list[int]:
-        """The BOS token, if this tokenizer starts plain text with one."""
+        """The tokens that this tokenizer starts plain text with: mostly BOS, or none."""
         encoding = self._tokenizer.encode("a")
-        return encoding.ids[:1] if encoding.special_tokens_mask[:1] == [1] else []
+        return encoding.ids[: encoding.sequence_ids.index(0)]
 
     def encode(self, text: str) -> list[int]:
         """The text's own tokens, with none added."""
@@ -52,9 +70,9 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def render_chat(self, messages: Conversation, *, ask_reply: bool, now: datetime) -> str:
-        settings = self.settings
-        return render(self.chat_template or "", settings.special_tokens, messages, ask_reply, now, settings.placeholder)
+    def render_chat(self, messages: Conversation, *, ask_reply: bool, now: datetime, tools: Tools = None) -> str:
+        names, placeholder = self.settings.special_tokens, self.settings.placeholder
+        return render(self.chat_template or "", names, messages, ask_reply, now, placeholder, tools)
 
     def with_prefix(self, tokens: list[int]) -> list[int]:
         prefix = self.text_prefix
@@ -70,32 +88,3 @@ class Tokenizer:
         return self.encode_chat(
             self.render_chat([{"role": "user", "content": prompt}], ask_reply=True, now=now or datetime.now())
         )
-
-
-def make_portable(source: str, settings: TokenSettings, template: str | None) -> Tokenizer:
-    """The tokenizer that ships, and so the one that every stage uses."""
-    turns = [{"role": role, "content": CONTENT} for role in ("user", "assistant", "user")]
-    if placeholder := settings.placeholder:
-        turns[0]["content"] = mark_of(placeholder.medium) + CONTENT
-
-    def sample() -> str:
-        return render(template, settings.special_tokens, turns, True, placeholder=placeholder) if template else ""
-
-    return Tokenizer(portable_json(source, sample), settings, template)
-
-
-def read_token_settings(source: str, path: Path, folders: Sequence[Path]) -> TokenSettings:
-    """`source` is the JSON of the tokenizer at `path`, and `folders` have the model's configs."""
-    tokenizer, special = parsed(source, path), named_tokens(path)
-    if (model := type(tokenizer.model).__name__) != "BPE":
-        raise InputError(f"{path} is a {model} tokenizer, and ExecuTorch reads only BPE. Use a model with such a one.")
-    names = [special.get("eos_token", ""), *(LLAMA_3_STOPS if kind_of(path) == "tiktoken" else ())]
-    stops = [tokenizer.token_to_id(name) for name in names]
-    for config in (folder / name for folder in folders for name in ("config.json", "generation_config.json")):
-        given = read_json(config, required=False).get("eos_token_id")
-        stops += given if isinstance(given, list) else [given]
-    return TokenSettings(
-        special_tokens=special,
-        bos_id=tokenizer.token_to_id(special.get("bos_token", "")),
-        stop_ids=sorted({stop for stop in stops if isinstance(stop, int) and stop >= 0}),
-    )

@@ -1,23 +1,24 @@
-"""A checkpoint's tokenizer, told apart by content, as the text of a `tokenizer.json`."""
+"""A checkpoint's tokenizer files, told apart by content and loaded by transformers."""
 
 import json
 import os
 import re
 import shutil
 import tempfile
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 import tokenizers
 
+from pteline.checkpoint.templates import TEMPLATE_FILE, TOOLS_TEMPLATE_FILE
 from pteline.documents import check_not_a_pointer, read_json, read_text
 from pteline.errors import InputError
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_NAMES = (TOKENIZER_FILE, "tokenizer.model", "tekken.json")
-SIDE_FILES = ("special_tokens_map.json", "tokenizer_config.json", "added_tokens.json")
-SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+SIDE_FILES = (TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, "added_tokens.json")
 # A tiktoken file has no special tokens. These are Llama 3's, which follow its last rank.
 LLAMA_3_STOPS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
 _LLAMA_3_SPECIALS = [
@@ -28,7 +29,7 @@ _LLAMA_3_SPECIALS = [
         *("eom_id", "eot_id", "python_tag", *(f"reserved_special_token_{number}" for number in range(3, 248))),
     )
 ]
-_SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "GemmaTokenizer")
+_CODE_AND_PATHS = re.compile(r"auto_map|init_inputs|.*_files?")
 
 Kind = Literal["json", "sentencepiece", "tiktoken", "tekken"]
 
@@ -46,66 +47,65 @@ def kind_of(path: Path) -> Kind:
     raise InputError(f"{path} is not a tokenizer.json, a SentencePiece model or a tiktoken file. Give one of those.")
 
 
-def named_tokens(path: Path) -> dict[str, str]:
-    """The texts of the BOS token and its like."""
-    named, kind = _side_settings(path.parent), kind_of(path)
-    given = {name: text for name in SPECIAL_TOKENS if (text := _text_of(named.get(name)))}
-    if kind == "tiktoken":
-        return {"bos_token": _LLAMA_3_SPECIALS[0], "eos_token": _LLAMA_3_SPECIALS[1]} | given
-    if kind == "tekken":
-        return {"bos_token": "<s>", "eos_token": "</s>"} | given
-    return _sentencepiece_names(path) | given if kind == "sentencepiece" else given
+def eos_config(eos_token: str) -> str:
+    """Return a special_tokens_map.json that gives ExecuTorch this EOS. It wins over the config only if it is whole."""
+    return json.dumps({"bos_token": eos_token, "eos_token": eos_token, "unk_token": None})
 
 
-def source_json(path: Path) -> tuple[str, bool]:
-    """The text, and whether the side files shaped it. transformers is slow to import, so most files go without it."""
-    if kind_of(path) == "json":
-        tokenizer = parsed(text := read_text(path), path)
-        if all(tokenizer.token_to_id(_text_of(token)) is not None for token in _added_tokens(path.parent).values()):
-            return text, False
-    return in_transformers(path).backend_tokenizer.to_str(), True
+def in_transformers(path: Path, model_type: str | None = None) -> Any:
+    """Return what `AutoTokenizer` makes of the tokenizer at `path` and the files beside it.
 
-
-@lru_cache(maxsize=2)
-def parsed(text: str, origin: Path) -> tokenizers.Tokenizer:
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises plain Exception
-        raise InputError(f"{origin} is not a valid tokenizer ({error}). Copy or download it again.") from None
-    # Trainers often save these switched on, and they would cut or pad every text.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def in_transformers(path: Path) -> Any:
-    """It loads a copy with only the settings that shape ids, so that no class or code of the checkpoint's is run."""
+    It loads a copy, which lacks the keys that name code or other files. If the files name no class, the generic one
+    reads them: the model's usual class would put its own rules in place of the file's.
+    """
     import transformers
 
     transformers.logging.set_verbosity_error()
     os.environ["TIKTOKEN_CACHE_DIR"] = ""  # it would keep a copy of each file
-    kind, given = kind_of(path), _side_settings(path.parent)
-    settings: dict[str, Any] = {"add_bos_token": True, **named_tokens(path)}
-    settings |= {
-        key: given[key] for key in ("add_bos_token", "add_prefix_space", "legacy") if given.get(key) is not None
+    kind, sides = kind_of(path), {name: read_json(path.with_name(name), required=False) for name in SIDE_FILES}
+    given = {key: value for key, value in sides[TOKENIZER_CONFIG].items() if not _CODE_AND_PATHS.fullmatch(key)}
+    sides[TOKENIZER_CONFIG] = _implied_settings(path, kind, has_added_tokens=bool(sides[SIDE_FILES[2]])) | given
+    texts = {name: json.dumps(content) for name, content in sides.items() if content}
+    texts |= {
+        name: read_text(file) for name in (TEMPLATE_FILE, TOOLS_TEMPLATE_FILE) if (file := path.parent / name).exists()
     }
-    added = _added_tokens(path.parent)
-    if kind == "tiktoken" and not added:
-        first = len(path.read_bytes().split()) // 2
-        added = {str(n): {"content": text, "special": True} for n, text in enumerate(_LLAMA_3_SPECIALS, first)}
-    name = str(given.get("tokenizer_class")).removesuffix("Fast")
-    has_class = kind == "sentencepiece" and name in _SENTENCEPIECE_CLASSES
+    if kind in ("json", "tekken"):
+        texts[TOKENIZER_FILE] = read_text(path) if kind == "json" else _from_tekken(path)
     with tempfile.TemporaryDirectory() as folder:
-        if kind in ("json", "tekken"):
-            text = read_text(path) if kind == "json" else _from_tekken(path)
-            Path(folder, TOKENIZER_FILE).write_text(text, encoding="utf-8")
-        else:
+        Path(folder, TOOLS_TEMPLATE_FILE).parent.mkdir()
+        for name, text in texts.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        if TOKENIZER_FILE not in texts:
             shutil.copyfile(path, Path(folder, "tokenizer.model"))
-        Path(folder, "tokenizer_config.json").write_text(json.dumps(settings | {"added_tokens_decoder": added}))
         try:
-            return getattr(transformers, name if has_class else "PreTrainedTokenizerFast").from_pretrained(folder)
-        except Exception as error:  # each converter has its own
-            raise InputError(f"{path} is cut short or damaged ({error}). Copy or download it again.") from None
+            if kind in ("json", "sentencepiece") and "Tokenizer" in str(given.get("tokenizer_class")):
+                config = transformers.PreTrainedConfig()
+                config.model_type = model_type or ""
+                theirs = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+            else:
+                theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            # Trainers often save these switched on, and they would cut or pad every text.
+            theirs.backend_tokenizer.no_truncation()
+            theirs.backend_tokenizer.no_padding()
+        except Exception as error:  # each class and converter has its own
+            raise InputError(
+                f"transformers cannot load {path} with the files beside it ({error}). Copy or download them again."
+            ) from None
+    return theirs
+
+
+def _implied_settings(path: Path, kind: Kind, has_added_tokens: bool) -> dict[str, Any]:
+    """Return what a `tokenizer_config.json` would say, for the kinds of file that often come without one."""
+    if kind == "json":
+        return {}
+    if kind == "sentencepiece":
+        return {"add_bos_token": True, **_sentencepiece_names(path)}
+    if kind == "tekken":
+        return {"bos_token": "<s>", "eos_token": "</s>"}
+    first = len(path.read_bytes().split()) // 2
+    added = {str(n): {"content": text, "special": True} for n, text in enumerate(_LLAMA_3_SPECIALS, first)}
+    names = {"add_bos_token": True, "bos_token": _LLAMA_3_SPECIALS[0], "eos_token": _LLAMA_3_SPECIALS[1]}
+    return names | ({} if has_added_tokens else {"added_tokens_decoder": added})
 
 
 def _from_tekken(path: Path) -> str:
@@ -122,17 +122,6 @@ def _from_tekken(path: Path) -> str:
     return tokenizer.to_str()
 
 
-def _side_settings(folder: Path) -> dict[str, Any]:
-    return read_json(folder / SIDE_FILES[0], required=False) | read_json(folder / SIDE_FILES[1], required=False)
-
-
-def _added_tokens(folder: Path) -> dict[str, dict[str, Any]]:
-    """By id."""
-    older = read_json(folder / SIDE_FILES[2], required=False)
-    newer = _side_settings(folder).get("added_tokens_decoder") or {}
-    return {str(number): {"content": text} for text, number in older.items()} | newer
-
-
 def _sentencepiece_names(path: Path) -> dict[str, str]:
     from sentencepiece import SentencePieceProcessor
 
@@ -142,7 +131,3 @@ def _sentencepiece_names(path: Path) -> dict[str, str]:
         raise InputError(f"{path} is cut short or damaged ({error}). Copy or download it again.") from None
     ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
     return {name: model.id_to_piece(number) for name, number in ids.items() if number >= 0}
-
-
-def _text_of(token: Any) -> str:
-    return str((token.get("content") if isinstance(token, dict) else token) or "")

@@ -8,12 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pteline.backends import BACKENDS
-from pteline.checkpoint.chat import read_chat_template
-from pteline.checkpoint.frontend import read_bare_frontend
 from pteline.checkpoint.preprocessing import PREPROCESSING_FILE, Preprocessing
+from pteline.checkpoint.reader import read_bare_frontend
 from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
-from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
-from pteline.documents import read_text
 from pteline.errors import InputError
 from pteline.media.attachments import Attachment, attach, encoder_inputs
 from pteline.media.prompts import Prompt, Prompter, check_fits
@@ -60,7 +57,7 @@ class Generated(Record):
 
 
 def answer_from_bundle(file: OwnFile, prompting: Prompting, sampling: Sampling) -> Generated:
-    tokenizer = Tokenizer(read_text(file.folder / TOKENIZER_FILE), file.tokens, read_chat_template([file.folder]))
+    tokenizer = Tokenizer.of_bundle(file.folder, file.tokens)
     preprocessing = Preprocessing.read(file.folder / PREPROCESSING_FILE) if file.tokens.placeholder else None
     prompting = prompting.model_copy(update={"kv_updater": prompting.kv_updater or file.kv_updater})
     return _answer(file.model, [file.backend], file.context, tokenizer, preprocessing, prompting, sampling)
@@ -74,9 +71,7 @@ def answer_from_bare_file(model: Path, folder: Path, prompting: Prompting, sampl
         raise InputError(f"{model} does not say how long its context is. Export it with get_max_seq_len.")
     delegates = {name for method in program.methods.values() for name in method.delegate_calls}
     backends = [name for name, backend in BACKENDS.items() if backend.delegate_id in delegates]
-    frontend = read_bare_frontend(folder)
-    preprocessing = frontend.media.preprocessing if frontend.media else None
-    return _answer(model, backends, context, frontend.tokenizer, preprocessing, prompting, sampling)
+    return _answer(model, backends, context, *read_bare_frontend(folder), prompting, sampling)
 
 
 def _answer(

@@ -15,6 +15,7 @@ from pteline.cli import releases_app
 from pteline.cli.options import Json, Shared, WorkspacePath
 from pteline.cli.terminal import Terminal
 from pteline.errors import InputError, PtelineError, as_named_error
+from pteline.store.bundle import DEFAULT_NEW_TOKENS
 from pteline.store.workspace import default_root
 
 if TYPE_CHECKING:
@@ -227,7 +228,7 @@ def generate(
     turns: Annotated[bool, typer.Option("--turns", help="The prompts are the turns of one conversation.")] = False,
     split_images: Annotated[bool, typer.Option("--split-images", help="Show a picture as tiles too.")] = False,
     model: Annotated[str | None, typer.Option(help="The checkpoint, if BUNDLE is a bare .pte.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = DEFAULT_NEW_TOKENS,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,

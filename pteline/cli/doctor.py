@@ -12,10 +12,10 @@ import psutil
 from pteline import __version__
 from pteline.backends import BACKENDS
 from pteline.backends.protocol import Backend
-from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal, size
 from pteline.errors import PtelineError, UnavailableError
 from pteline.pipeline.slots import available_cores
+from pteline.process.isolated import run_isolated
 from pteline.records import Record
 from pteline.store.workspace import Workspace
 

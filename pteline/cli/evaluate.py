@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from pteline.backends import BACKENDS, check_runnable
-from pteline.checkpoint.reader import Checkpoint
+from pteline.checkpoint.reader import Checkpoint, model_files
 from pteline.checkpoint.source import ModelSource, is_unpulled
-from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal, size
 from pteline.documents import read_text
 from pteline.errors import InputError
 from pteline.evaluation.measurements import Score, Simulation, Subject, TaskResult
+from pteline.process.isolated import run_isolated
 from pteline.quant.windows import cut
 from pteline.runtime.program import check_is_program
 from pteline.sources.fetching import read_source
@@ -75,7 +75,8 @@ def _check(exam: Exam) -> None:
 def _subject(path: Path, source: str | None, workspace: Path) -> tuple[Subject, Checkpoint]:
     if path.is_file() and source:
         check_is_program(path)
-        return Subject(model=path.absolute()), read_source(ModelSource(source=source), Workspace(workspace))[0]
+        checkpoint, _ = read_source(ModelSource(source=source), Workspace(workspace), to_export=False)
+        return Subject(model=path.absolute()), checkpoint
     bundle, simulation = find_bundle(path), None
     checkpoint, options = _float_model(bundle.manifest, source, workspace), bundle.manifest.options
     if function := BACKENDS[options["backend"]].simulate_function:
@@ -128,16 +129,17 @@ def _quantized_weights(bundle: Bundle, workspace: Path) -> Path:
 def _float_model(manifest: Manifest, source: str | None, workspace: Path) -> Checkpoint:
     advice, inputs = "Pass the checkpoint that it was made from with --model.", manifest.inputs
     model: dict[str, Any] = manifest.config["model"]
-    paths = {key: Path(path) for key, path in model.items() if path and not (key == "source" and inputs.revision)}
+    places = {key: path for key, path in model.items() if isinstance(path, str)}
+    paths = {key: Path(path) for key, path in places.items() if not (key == "source" and inputs.revision)}
     moved = [key for key, path in paths.items() if path.is_absolute() and not (path.exists() or is_unpulled(path))]
     if moved and not source:
         raise InputError(f"The bundle's model.{moved[0]} is no longer at {model[moved[0]]}. {advice}")
-    model = {key: value for key, value in model.items() if key not in moved}
+    model = {key: value for key, value in places.items() if key not in moved}
     if source:
         model |= {"source": source, "repo": None, "revision": None}
     else:
         model |= {"revision": inputs.revision}
-    checkpoint, _ = read_source(ModelSource(**model), Workspace(workspace))
-    if sorted(checkpoint.files.values()) != sorted(inputs.checkpoint_files.values()):
+    checkpoint, _ = read_source(ModelSource(**model), Workspace(workspace), to_export=False)
+    if sorted(model_files(checkpoint.files).values()) != sorted(model_files(inputs.checkpoint_files).values()):
         raise InputError(f"{checkpoint.folder} is not this bundle's float model: its files differ. {advice}")
     return checkpoint

@@ -6,9 +6,9 @@ from typing import Any
 from pteline.backends import BACKENDS, check_runnable
 from pteline.checkpoint.source import absolute_source, fetch
 from pteline.cli.answering import Generated, OwnFile, Prompting, answer_from_bare_file, answer_from_bundle
-from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal
 from pteline.errors import InputError
+from pteline.process.isolated import run_isolated
 from pteline.runtime.generation import Output, Sampling
 from pteline.runtime.program import check_is_program
 from pteline.store.bundle import MODEL_FILE, Bundle, is_bare_file

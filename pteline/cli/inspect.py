@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from pteline.backends import BACKENDS
-from pteline.cli.isolated import run_isolated
 from pteline.cli.plan import show_precision
 from pteline.cli.terminal import Terminal, size
 from pteline.errors import UnavailableError
 from pteline.evaluation.measurements import EncodingAudit
+from pteline.process.isolated import run_isolated
 from pteline.quant.encodings import Precision
 from pteline.runtime.contracts import DECODE_METHOD, position_form
 from pteline.runtime.media_contracts import TEXT_DECODER, check_multimodal, runner_objections
@@ -58,7 +58,8 @@ def inspect_path(terminal: Terminal, path: Path) -> int:
     for name, reasons in objections.items():
         terminal.say(f"  {name}: " + (f"refuses it: {'; '.join(reasons)}" if reasons else "accepts it"))
     if bundle:
-        terminal.say(f"  {bundle.manifest.runner.command}")
+        runner = bundle.manifest.runner
+        terminal.say("\n".join([f"  {runner.command}", *(f"  {note}" for note in (*runner.notes, *runner.warnings))]))
     return 0
 
 

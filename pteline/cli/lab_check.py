@@ -2,19 +2,17 @@
 
 from pathlib import Path
 
-from pteline.checkpoint.chat import read_chat_template
+from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
-from pteline.cli.isolated import run_isolated
 from pteline.cli.terminal import Terminal
 from pteline.device.options import HOST, DeviceChoice
 from pteline.device.orders import File, Offer, Order, Prompt, mismatch
 from pteline.device.qualcomm import SDK
 from pteline.device.readings import Reading, Trial, tokens_of
-from pteline.documents import read_text
 from pteline.errors import GateError, InputError, LabError, PtelineError
-from pteline.evaluation.answers import STORY_PROMPT
 from pteline.lab.config import LabConfig
+from pteline.process.isolated import run_isolated
 from pteline.store.bundle import MODEL_FILE
 from pteline.store.releases import find_bundle
 
@@ -26,12 +24,13 @@ def check_devices(terminal: Terminal, lab: LabConfig, offers: list[Offer], path:
     if bundle.manifest.tokens.get("placeholder"):
         raise InputError(f"Labs run only the stock runners for text. Try {path} with `pteline generate`.")
     manifest, paths = bundle.manifest, [bundle.folder / name for name in (TOKENIZER_FILE, MODEL_FILE)]
-    tokenizer = Tokenizer(read_text(paths[0]), TokenSettings(**manifest.tokens), read_chat_template([bundle.folder]))
+    tokenizer = Tokenizer.of_bundle(bundle.folder, TokenSettings(**manifest.tokens))
     files = [File.of(file) for file in paths]
+    eos = manifest.runner.eos_token or tokenizer.settings.special_tokens.get("eos_token")
     order = Order(
         title=manifest.name,
         choice=DeviceChoice(),
-        runner=manifest.runner,
+        runner=manifest.runner.model_copy(update={"eos_token": eos}),
         tools={SDK: manifest.versions[SDK]} if SDK in manifest.versions else {},
         tokenizer=files[0],
         models={"model": files[1]},

@@ -36,6 +36,8 @@ def show_plan(terminal: Terminal, request: Request, jobs: int | None = None) -> 
             show_precision(terminal, target.precision)
         else:
             terminal.say("  quantize will choose each weight's precision, to fill max_size_mb.")
+        for warning in target.warnings:
+            terminal.say(f"  warning: {warning}", "yellow")
     terminal.say(
         f"\nThe run needs about {size(plan.disk_bytes)} of disk; {size(request.workspace.free_bytes())} are free."
     )

@@ -52,6 +52,7 @@ def show_one(terminal: Terminal, shelf: Shelf, which: int | str, file: Path | No
         "pteline's code": code.pteline,
         "versions": ", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
         "stock runner": manifest.runner.command,
+        "runner's notes": " ".join(manifest.runner.notes),
     }
     facts |= {name: f"{file.sha256} ({size(file.size)})" for name, file in sorted(entry.files.items())}
     terminal.say(f"{slot}: version {entry.version}", "bold")

@@ -69,6 +69,8 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
 
 @contextlib.contextmanager
 def following(terminal: Terminal, request: Request, jobs: int, steps: list[Step] | None = None) -> Iterator[Execution]:
+    for warning in () if terminal.as_json else dict.fromkeys(w for t in request.targets for w in request.warnings(t)):
+        terminal.note(f"warning: {warning}", "yellow")  # while stopping still saves the time
     with terminal.progress() as bars, executing(request, jobs, partial(_follow, terminal, bars), steps) as execution:
         bars.show("starting")
         yield execution

@@ -15,12 +15,16 @@ class Explanation(NamedTuple):
     is_labs_fault: bool
 
 
+_NO_SKEL = Explanation(
+    "the NPU's own library (the skel) is missing, or from another SDK than the rest. Give the lab one whole SDK that "
+    "has this HTP architecture",
+    True,
+)
 # In order of precedence, since one error draws others after it.
 _ERRORS = {
-    1008: Explanation(
-        "the NPU's own library (the skel) is missing, or from another SDK than the rest. Give the lab one whole SDK "
-        "that has this HTP architecture",
-        True,
+    1008: _NO_SKEL,
+    5000: Explanation(
+        "the lab's libraries are older than the file. Give the lab the SDK in the file's manifest, or a later one", True
     ),
     1002: Explanation(
         "the NPU has no memory for a shard. Raise num_sharding, or use fewer bits or a shorter max_seq_len", False
@@ -40,8 +44,15 @@ def build_id(library: Path) -> str | None:
 
 
 def explain(log: str) -> Explanation | None:
-    codes = {int(code, 16 if code.lower().startswith("0x") else 10) for code in _CODE.findall(log)}
+    if skel := re.search(r"Failed to load skel.*", log, re.IGNORECASE):  # its code differs between SDKs
+        named = "".join(f" {code}" for code in _codes_in(skel[0])[:1])
+        return _NO_SKEL._replace(words=f"Qualcomm's error{named}: {_NO_SKEL.words}")
+    codes = _codes_in(log)
     for code, known in _ERRORS.items():
         if code in codes:
             return known._replace(words=f"Qualcomm's error {code}: {known.words}")
     return None
+
+
+def _codes_in(log: str) -> list[int]:
+    return [int(code, 16 if code.lower().startswith("0x") else 10) for code in _CODE.findall(log)]

@@ -1,11 +1,11 @@
 """The prompts that the report shows answers to, and the float model's greedy answers."""
 
 from pteline.checkpoint.chat import TEMPLATE_DATE
+from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.records import Record, Stored
 
 ANSWERS_FILE = "answers.json"
-STORY_PROMPT = "Once upon a time"
 
 _CHAT_PROMPTS = ("What is the capital of France?", "Explain in two sentences why the sky is blue.")
 _TEXT_PROMPTS = ("The three primary colours are",)

@@ -17,7 +17,7 @@ from pteline.evaluation.measurements import Answer, Check, Measurements
 from pteline.evaluation.metrics import Scorer, Window, session_logits
 from pteline.evaluation.paged_checks import batched_against_alone
 from pteline.evaluation.reference import read_reference
-from pteline.evaluation.token_probes import tokenizer_check
+from pteline.evaluation.text_check import tokenizer_check
 from pteline.evaluation.whole_reference import float32_error
 from pteline.model.decoder import Parts
 from pteline.model.graph import GRAPH_FILE, Graph
@@ -104,7 +104,7 @@ def measure_on_host(
             agrees("simulation_parity", "the simulation", parity.score(), noise),
             agrees("chunked_prefill", f"the simulation after {prompt}", long_parity.score(), long_noise),
             _delegation(program),
-            tokenizer_check(reference),
+            tokenizer_check(checkpoint.frontend.probes, reference),
             *checks,
         ],
         program=program,

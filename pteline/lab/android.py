@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from math import ceil
 from pathlib import Path
 
+from pteline.checkpoint.tokenizer_files import SPECIAL_TOKENS_MAP, eos_config
 from pteline.device.orders import File, Order, mismatch
 from pteline.device.readings import Reading, Trial
 from pteline.errors import LabError
@@ -20,7 +21,8 @@ from pteline.lab.phone_files import PID_FILE, run_folder
 from pteline.lab.rounds import ModelError, Warmth, run_rounds
 from pteline.lab.stock_runners import ANSWER_FILE, TOKENIZER, Ending, command, prompt_content, read_ending
 
-_LOG_BYTES = 64_000
+# A long log's first failure is its cause, and may lie far from its end.
+_LOG = "grep -i -E 'fail|error' stderr | head -c 32000; tail -c 32000 stderr"
 
 
 def run_on_phone(order: Order, files: Mapping[str, Path], lab: LabConfig, serial: str) -> dict[str, Trial]:
@@ -37,6 +39,9 @@ def run_on_phone(order: Order, files: Mapping[str, Path], lab: LabConfig, serial
         for name, prompt in zip(prompts, order.prompts, strict=True):
             paths[name] = Path(scratch) / name
             paths[name].write_bytes(prompt_content(order, prompt))
+        if order.runner.eos_token:
+            paths[SPECIAL_TOKENS_MAP] = Path(scratch) / SPECIAL_TOKENS_MAP
+            paths[SPECIAL_TOKENS_MAP].write_text(eos_config(order.runner.eos_token))
         adb = Adb(lab.android, serial)
         with run_folder(adb, contents | {name: (File.of(path), path) for name, path in paths.items()}) as folder:
             return run_rounds(order, _Phone(order, adb, folder, models, prompts), lab.cool_timeout)
@@ -74,7 +79,7 @@ class _Phone:
             f"cd {self._folder} && rm -f {ANSWER_FILE} && : > {ANSWER_FILE} && "
             "export LD_LIBRARY_PATH=. ADSP_LIBRARY_PATH=. && "
             f"{{ timeout -s KILL {seconds} sh -c {launch} > stdout 2> stderr; printf {mark}%s{mark} $?; cat stdout; "
-            f"printf {mark}; tail -c {_LOG_BYTES} stderr; printf {mark}; cat {ANSWER_FILE}; }}"
+            f"printf {mark}; {_LOG}; printf {mark}; cat {ANSWER_FILE}; }}"
         )
         _, status, *outputs = self._adb.shell(script, seconds).split(mark.encode())
         return Ending(int(status), *outputs)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import struct
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -15,11 +14,12 @@ from pteline.lab.adb import last_words
 from pteline.lab.kits import PROGRAMS
 from pteline.lab.rounds import ModelError
 from pteline.records import Record
-from pteline.store.bundle import STATIC_RUNNER
+from pteline.store.bundle import STATIC_RUNNER, prompt_file
 
 TOKENIZER = "tokenizer.json"
 ANSWER_FILE = "outputs.txt"
 _STATS = b"PyTorchObserver "
+_FAILED_CALL = re.compile(r"^.*(failed in execution|Fail to execute graph|(execute|KernelCall) failed).*", re.MULTILINE)
 _LABS_FAULTS = {
     r"CANNOT LINK EXECUTABLE|not executable|Exec format error|Permission denied": "it does not start on this device",
     r"unknown command line flag": "it is from an older ExecuTorch",
@@ -48,29 +48,31 @@ class Stats(Record):
 def prompt_content(order: Order, prompt: Prompt) -> bytes:
     """Token ids where the runner takes them. Text goes in a file, so no shell sees it."""
     if order.runner.name == STATIC_RUNNER:
-        return struct.pack(f"<{len(prompt.tokens)}Q", *prompt.tokens)
+        return prompt_file(prompt.tokens)
     return prompt.text.encode()
 
 
-def command(order: Order, model: str, prompt: Prompt, prompt_file: str) -> list[str]:
+def command(order: Order, model: str, prompt: Prompt, prompt_name: str) -> list[str]:
     flags: dict[str, object] = {"model_path": model, "tokenizer_path": TOKENIZER, "temperature": 0}
     if order.runner.name == STATIC_RUNNER:
         known = ["decoder_model_version", "eval_mode"]
         length = len(prompt.tokens) + order.new_tokens
-        flags |= {"tokenized_prompt": prompt_file, "seq_len": length, "output_path": ANSWER_FILE, "shared_buffer": True}
+        flags |= {"tokenized_prompt": prompt_name, "seq_len": length, "output_path": ANSWER_FILE, "shared_buffer": True}
+        flags["tokenizer_path"] = "."  # only from a folder does it learn its EOS
     else:
         known = ["num_bos"]
-        flags |= {"prompt_file": prompt_file, "max_new_tokens": order.new_tokens, "ignore_eos": True}
+        flags |= {"prompt_file": prompt_name, "max_new_tokens": order.new_tokens, "ignore_eos": True}
     flags |= {name: value for name, value in order.runner.flags.items() if name in known}
     words = (f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items())
     return [f"./{PROGRAMS[order.runner.name]}", *words]
 
 
-def read_ending(order: Order, prompt: int, prompt_file: str, ending: Ending) -> tuple[Reading, Stats]:
-    """Both runners can exit with 0 after a failure, so only their figures and their answer count."""
+def read_ending(order: Order, prompt: int, prompt_name: str, ending: Ending) -> tuple[Reading, Stats]:
+    """Both runners can exit with 0 after a failure. Qualcomm's even gives figures after a failed prefill."""
     printed, found, figures = ending.stdout.rpartition(_STATS)
-    if ending.status or not found:
-        raise _failure(PROGRAMS[order.runner.name], ending)
+    log = ending.stderr.decode(errors="replace")
+    if ending.status or not found or _FAILED_CALL.search(log) or explain(log):
+        raise _failure(PROGRAMS[order.runner.name], ending, log)
     try:
         stats = Stats.model_validate(json.loads(figures.splitlines()[0]))
     except (ValueError, IndexError, ValidationError):
@@ -79,7 +81,7 @@ def read_ending(order: Order, prompt: int, prompt_file: str, ending: Ending) -> 
         ) from None
     asked, is_static = order.prompts[prompt], order.runner.name == STATIC_RUNNER
     # Each echoes what it was given, and then answers.
-    echo, text = (prompt_file.encode(), ending.answer_file) if is_static else (asked.text.encode(), printed)
+    echo, text = (prompt_name.encode(), ending.answer_file) if is_static else (asked.text.encode(), printed)
     if echo not in text:
         raise LabError("the runner's output answers another prompt, so it is not from this run")
     if stats.prompt_tokens != len(asked.tokens):
@@ -99,8 +101,7 @@ def read_ending(order: Order, prompt: int, prompt_file: str, ending: Ending) -> 
     return reading, stats
 
 
-def _failure(program: str, ending: Ending) -> Exception:
-    log = ending.stderr.decode(errors="replace")
+def _failure(program: str, ending: Ending, log: str) -> Exception:
     if known := explain(log):
         return (LabError if known.is_labs_fault else ModelError)(f"{program} gave {known.words}")
     for pattern, words in _LABS_FAULTS.items():
@@ -108,5 +109,7 @@ def _failure(program: str, ending: Ending) -> Exception:
             return LabError(f"{program} failed, since {words}: {last_words(ending.stderr)}")
     if ending.status in (126, 127):
         return LabError(f"{program} does not start on this device: {last_words(ending.stderr)}")
+    if failed := _FAILED_CALL.search(log):
+        return ModelError(f"{program} could not execute the model: {failed[0].strip()[-200:]}")
     how = f"ended with status {ending.status}" if ending.status else "exited with 0 but gave no figures"
     return ModelError(f"{program} {how}: {last_words(ending.stderr)}")

@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import count, islice
 
 from pteline.checkpoint.chat import Conversation, mark_of
-from pteline.checkpoint.portable_tokenizer import CONTENT
+from pteline.checkpoint.edge_rules import CONTENT
 from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.errors import InputError

@@ -20,7 +20,7 @@ _LAB_SECONDS = 12 * 3600  # a lab has its own deadlines, and its lease shows tha
 def need_of(target: Target) -> Need:
     """Tuning with no `device` uses this machine, unless that could only emulate the file."""
     choice = target.options.device or DeviceChoice(local=not target.runner.soc)
-    return Need(choice=choice, runner=target.runner, tools=target.tool_versions)
+    return Need(choice=choice, runner=target.runner.without_example(), tools=target.tool_versions)
 
 
 def device_steps(

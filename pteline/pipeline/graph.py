@@ -168,7 +168,7 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step], new: C
         "Context": f"{target.options.context} tokens, prefilled {target.options.chunk} at a time",
         "Runner"
         if runner.name == OWN_RUNNER
-        else "Stock runner": f"{runner.name}, ExecuTorch {runner.release}: {runner.command}",
+        else "Stock runner": f"{runner.name}, ExecuTorch {runner.release}, with the command in manifest.json",
         **target.tool_versions,
         "Checkpoint digest": request.checkpoint.digest,
     }
@@ -185,6 +185,7 @@ def _gates_step(request: Request, target: Target, needs: dict[str, Step], new: C
             "budget": target.budget,
             "spec": request.checkpoint.spec,
             "facts": facts,
+            "warnings": request.warnings(target),
             **media_gates(request, target),
         },
         needs=needs,

@@ -50,6 +50,7 @@ class TargetPlan(Record):
     peak_memory_bytes: int
     stages: dict[str, StagePlan]
     unavailable: str | None  # why this machine cannot build the target
+    warnings: list[str]
 
 
 class Plan(Record):
@@ -171,4 +172,5 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str], job
         peak_memory_bytes=peak_bytes(request, steps, jobs),
         stages=stages,
         unavailable=target.unavailable and str(target.unavailable),
+        warnings=request.warnings(target),
     )

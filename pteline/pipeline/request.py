@@ -89,6 +89,10 @@ class Request:
             else self.validation.digest
         )
 
+    def warnings(self, target: Target) -> list[str]:
+        """Return those that are known before any work."""
+        return [*self.checkpoint.warnings, *target.runner.warnings]
+
     def methods(self, target: Target, effort: Effort | None = None) -> Methods:
         calibration = self.config.calibration
         return methods_for(effort or target.options.effort, target.encodings, calibration.tokens, calibration.seed)

@@ -105,7 +105,7 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
     artifacts = [execution.outcomes[step].artifact for step in steps if step in execution.outcomes]
     files = {name: artifact.folder / name for artifact in artifacts for name in artifact.files}
     verdict = Verdict.read(files[VERDICT_FILE]) if VERDICT_FILE in files else None
-    store, warnings = target.releases, list(verdict.warnings) if verdict else []
+    store, warnings = target.releases, list(verdict.warnings) if verdict else execution.request.warnings(target)
     release = Receipt.read(files[RECEIPT_FILE]) if RECEIPT_FILE in files else None
     bundle = (store.folder or files[RECEIPT_FILE].parent) / release.folder_name if release else None
     if release and not release.is_latest:

@@ -3,10 +3,12 @@
 import uuid
 from pathlib import Path
 
+from pteline.checkpoint.frontend import Frontend, FrontendSource, read_frontend
 from pteline.checkpoint.reader import Checkpoint, read_checkpoint
 from pteline.checkpoint.source import ModelSource
 from pteline.errors import InputError, UnreachableError
 from pteline.files import value_digest
+from pteline.process.isolated import run_isolated
 from pteline.sources.looking import look_at, run_for
 from pteline.sources.places import Place, places_of
 from pteline.sources.snapshot import Snapshot
@@ -16,8 +18,11 @@ from pteline.store.workspace import Reference, Workspace
 _DOWNLOAD_SECONDS = 24 * 3600
 
 
-def read_source(model: ModelSource, workspace: Workspace) -> tuple[Checkpoint, str | None]:
-    """Also gives the commit, of the hub or of git, that model.source was taken from."""
+def read_source(model: ModelSource, workspace: Workspace, to_export: bool = True) -> tuple[Checkpoint, str | None]:
+    """Also gives the commit, of the hub or of git, that model.source was taken from.
+
+    A checkpoint `to_export` must pass the check of its text path. One that is only scored against need not.
+    """
     copies: dict[Place, Path] = {}
     local, commit = model, None
     for place in places_of(model):
@@ -28,11 +33,17 @@ def read_source(model: ModelSource, workspace: Workspace) -> tuple[Checkpoint, s
             if place.key == "source":
                 local, commit = local.model_copy(update={"repo": None, "revision": None}), snapshot.commit
     try:
-        checkpoint = read_checkpoint(local)
+        checkpoint = read_checkpoint(local, _checked_frontend if to_export else read_frontend)
     except InputError as error:
         notes = [f" ({path} is a copy of {place}.)" for place, path in copies.items() if str(path) in str(error)]
         raise type(error)(str(error) + "".join(notes)) from None
     return checkpoint, commit or checkpoint.hub_commit
+
+
+def _checked_frontend(source: FrontendSource) -> Frontend:
+    """In a child, since ExecuTorch's tokenizer is native code that prints, and transformers takes much memory."""
+    function = "pteline.evaluation.text_check:checked_frontend"
+    return Frontend.model_validate(run_isolated("the tokenizer", function, {"source": source}))
 
 
 def _copy_of(place: Place, snapshot: Snapshot, workspace: Workspace) -> Path:

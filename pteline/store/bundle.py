@@ -1,6 +1,7 @@
 """A bundle: the folder that ships, and the manifest that says what is in it and where it came from."""
 
 import contextlib
+import struct
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -15,7 +16,10 @@ MANIFEST_FILE = "manifest.json"
 REPORT_FILE = "report.html"
 RECIPE_FILE = "recipe.yaml"  # only where max_size_mb chose it
 MARKDOWN_REPORT_FILE = "report.md"  # for Prefect; it stays in the workspace
-DESCRIPTIONS = (REPORT_FILE, RECIPE_FILE, MANIFEST_FILE)
+PROMPT_FILE = "prompt.bin"  # the token ids of the manifest's prompt, for a runner that takes them
+# The files that change no behaviour, each with the codec by which a release's entry holds it as text.
+DESCRIPTIONS = {REPORT_FILE: "utf-8", RECIPE_FILE: "utf-8", PROMPT_FILE: "latin-1", MANIFEST_FILE: "utf-8"}
+DEFAULT_NEW_TOKENS = 128  # of `pteline generate`, and so of the manifest's command
 TEXT_RUNNER = "TextLLMRunner"
 STATIC_RUNNER = "qnn_llama_runner"
 # A file loads only where these are what they were when it was built.
@@ -44,9 +48,22 @@ class Runner(Record):
     name: str
     release: str
     command: str
-    flags: dict[str, str] = {}  # those in `command` that depend on the model
+    flags: dict[str, str] = {}  # those that depend on the model, for a prompt of plain text
     soc: str | None = None
     architecture: int | None = None  # of its NPU
+    prompt_tokens: list[int] = []  # of `command`
+    eos_token: str | None = None  # that the tokenizer's config must name, for a runner that ignores get_eos_ids
+    temperature_scale: float = 1.0  # what a temperature must be multiplied by
+    notes: list[str] = []  # for whoever changes `command`
+    warnings: list[str] = []  # where it does not do what `pteline generate` does
+
+    def without_example(self) -> "Runner":
+        """The command's prompt may have today's date, which is no reason to repeat a step."""
+        return self.model_copy(update={"command": "", "prompt_tokens": [], "notes": []})
+
+    @property
+    def digest(self) -> str:
+        return value_digest(self.without_example().model_dump())
 
 
 class Manifest(Stored):
@@ -83,8 +100,13 @@ class Bundle:
 
 
 def identity_of(digests: dict[str, str]) -> str:
-    """The digest of model, tokenizer, template and preprocessing. The other files only describe them."""
+    """Return the digest of every file that can change what the model says. The others only describe those."""
     return value_digest({name: digest for name, digest in digests.items() if name not in DESCRIPTIONS})
+
+
+def prompt_file(tokens: list[int]) -> bytes:
+    """Return the content of a file for `--tokenized_prompt`."""
+    return struct.pack(f"<{len(tokens)}Q", *tokens)
 
 
 def is_bare_file(path: Path) -> bool:

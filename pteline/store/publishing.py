@@ -24,7 +24,7 @@ def publish_bundle(store: ReleaseStore, staged: Path) -> Receipt:
     for name in DESCRIPTIONS:
         (staged / name).unlink(missing_ok=True)
     for name, text in entry.descriptions.items():
-        (staged / name).write_bytes(text.encode())
+        (staged / name).write_bytes(text.encode(DESCRIPTIONS[name]))
     for name in sorted(entry.files, key=lambda name: name == MANIFEST_FILE):
         _ensure_uploaded(store, entry, staged / name)
     _mark_finished(store, entry)
@@ -55,7 +55,9 @@ def still_stands(store: ReleaseStore, receipt: Receipt) -> bool:
 
 def _claim(store: ReleaseStore, staged: Path) -> Entry:
     files = {path.name: FileFacts(size=path.stat().st_size, sha256=file_digest(path)) for path in staged.iterdir()}
-    descriptions = {name: (staged / name).read_bytes().decode() for name in DESCRIPTIONS if name in files}
+    descriptions = {
+        name: (staged / name).read_bytes().decode(DESCRIPTIONS[name]) for name in DESCRIPTIONS if name in files
+    }
     identity = identity_of({name: facts.sha256 for name, facts in files.items()})
     for _ in attempts(store):
         versions = store.versions()

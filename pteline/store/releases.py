@@ -122,7 +122,7 @@ class ReleaseStore:
             if not (facts := self.measure(f"{folder}/{name}", sink)) or facts.sha256 != digest:
                 return None
             files[name] = facts
-            descriptions |= {name: b"".join(chunks).decode()} if name in DESCRIPTIONS else {}
+            descriptions |= {name: b"".join(chunks).decode(DESCRIPTIONS[name])} if name in DESCRIPTIONS else {}
         entry = Entry(
             version=version, identity=manifest.identity, files=files, descriptions=descriptions, finished=True
         )

@@ -140,4 +140,4 @@ class Openvino:
         return Job(f"{_PACKAGE}.validation:measure", {"max_seq_len": options.context, "prefill_ar_len": options.chunk})
 
     def runner(self, options: OpenvinoOptions, checkpoint: "Checkpoint") -> Runner:
-        return text_runner(options.context, checkpoint.adds_bos)
+        return text_runner(options, checkpoint.frontend)

@@ -23,9 +23,9 @@ def write_genai_files(out: Path, tokenizer: Tokenizer, context: int) -> None:
     from transformers import PreTrainedTokenizerFast
 
     settings, ours = tokenizer.settings, tokenizers.Tokenizer.from_str(_with_splits_apart(tokenizer.json_text))
-    theirs = PreTrainedTokenizerFast(
-        tokenizer_object=ours, chat_template=tokenizer.chat_template, **settings.special_tokens
-    )
+    # transformers would add a named token again that was left out for want of a row.
+    names = {name: text for name, text in settings.special_tokens.items() if ours.token_to_id(text) is not None}
+    theirs = PreTrainedTokenizerFast(tokenizer_object=ours, chat_template=tokenizer.chat_template, **names)
     try:
         pair = load("openvino_tokenizers").convert_tokenizer(theirs, with_detokenizer=True)
     except Exception as error:  # it has its own for each step that it lacks

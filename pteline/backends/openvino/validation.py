@@ -8,6 +8,7 @@ import torch
 from pteline.backends.openvino.exact_session import ExactSession
 from pteline.backends.openvino.genai import EXACT, GENAI_MODEL, greedy_tokens, open_pipeline, paged_attentions
 from pteline.backends.openvino.library import computes_in_float32
+from pteline.checkpoint.frontend import Probe
 from pteline.checkpoint.reader import Checkpoint
 from pteline.evaluation.checks import at_most, logit_limit, no_problems
 from pteline.evaluation.host_ladder import logits_of, measure_on_host
@@ -15,7 +16,6 @@ from pteline.evaluation.ladder import repeated
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Check
 from pteline.evaluation.metrics import Window
 from pteline.evaluation.reference import read_reference
-from pteline.evaluation.token_probes import read_probes
 from pteline.quant.simulation import QuantizedParts
 from pteline.store.bundle import MODEL_FILE
 
@@ -70,11 +70,14 @@ def _genai_checks(
     rows, chosen = torch.cat(list(map(simulation, range(len(windows))))), [t for w in windows for t in w.targets]
     shortfall = float((rows.amax(1) - rows[torch.arange(len(rows)), chosen]).max())
     what = f"over {len(chosen)} greedy tokens of GenAI, the most that one lacks of the simulation's best logit"
-    return [counted, at_most("genai", what, shortfall, near_tie, "lower"), _tokenizer_check(pipeline, reference)]
+    return [
+        counted,
+        at_most("genai", what, shortfall, near_tie, "lower"),
+        _tokenizer_check(pipeline.get_tokenizer(), checkpoint.frontend.probes),
+    ]
 
 
-def _tokenizer_check(pipeline: Any, reference: Path) -> Check:
-    theirs, probes = pipeline.get_tokenizer(), read_probes(reference)
+def _tokenizer_check(theirs: Any, probes: list[Probe]) -> Check:
     problems = [
         f"in {probe.text[:30]!r}…, OpenVINO's tokenizer gives other ids than transformers"
         for probe in probes

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pteline.backends.protocol import EncoderJobs, Job
-from pteline.backends.qnn.options import DELEGATE_ID, WINDOW_MASK_RUNNERS, QnnOptions
+from pteline.backends.qnn.options import DELEGATE_ID, QnnOptions
+from pteline.backends.qnn.runner import static_runner
 from pteline.backends.qnn.sdk import find_sdk, load_sdk
 from pteline.backends.qnn.socs import Feature, Soc, first_architecture_with
 from pteline.checkpoint.preprocessing import Preprocessing
@@ -15,7 +16,7 @@ from pteline.model.encoder_spec import EncoderSpec
 from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, blocks, layer_name
 from pteline.quant.encodings import Dtype, Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule, assign_encoder_rules, assign_rules, read_recipe, recipe_path
-from pteline.store.bundle import STATIC_MULTIMODAL_RUNNER, STATIC_RUNNER, Runner
+from pteline.store.bundle import STATIC_RUNNER, Runner
 
 if TYPE_CHECKING:
     from pteline.checkpoint.reader import Checkpoint
@@ -24,15 +25,6 @@ _PACKAGE = "pteline.backends.qnn"
 _BLOCK_MULTIPLE = 16
 _ARITHMETIC: dict[str, Dtype] = {"static16": "uint16", "static8": "uint8", "float16": "float16"}
 _FEATURE_WORDS = {"kv16": "a 16-bit KV cache", "block_quantization": "block quantization", "fp16": "float16"}
-# The runner has chat templates built in, and picks one by a model's name.
-_RUNNER_TEMPLATES = {
-    "<|start_header_id|>": "llama3",
-    "<start_of_turn>": "gemma",
-    "<|start_of_role|>": "granite",
-    "<|end|>": "phi_4_mini",
-    "<|im_start|>": "smollm2_135m",
-}
-_RUNNER_CHATML = {"qwen2": "qwen3", "qwen3": "qwen3", "smollm3": "smollm3"}
 
 
 class Qnn:
@@ -173,30 +165,7 @@ class Qnn:
         return Job(f"{_PACKAGE}.validation:measure", {"kv_updater": options.kv_updater})
 
     def runner(self, options: QnnOptions, checkpoint: "Checkpoint") -> Runner:
-        family, template = checkpoint.spec.model_type, checkpoint.chat_template or ""
-        version = next((name for mark, name in _RUNNER_TEMPLATES.items() if mark in template), "llama2")
-        if version == "smollm2_135m":
-            version = _RUNNER_CHATML.get(family, version)
-        version = WINDOW_MASK_RUNNERS.get(family, version)
-        name, files, prompt = STATIC_RUNNER, "--model_path model.pte", "Once upon a time"
-        if checkpoint.spec.encoder:
-            name, version, prompt = STATIC_MULTIMODAL_RUNNER, "smolvlm", "<image>Can you describe this image?"
-            files = " ".join(f"--{role}_path model.pte" for role in ("encoder", "tok_embedding", "decoder"))
-            files += " --image_path pictures.txt"
-        mode = str(int(options.has_prefill))
-        command = (
-            f"./{name} --decoder_model_version {version} {files} "
-            f"--tokenizer_path tokenizer.json --seq_len {options.context} "
-            f"--eval_mode {mode} --shared_buffer --prompt '{prompt}'"
-        )
-        return Runner(
-            name=name,
-            release="1.5",
-            command=command,
-            flags={"decoder_model_version": version, "eval_mode": mode},
-            soc=options.soc,
-            architecture=options.chip.architecture,
-        )
+        return static_runner(options, checkpoint.spec, checkpoint.frontend)
 
 
 def _has_graph(encoder: EncoderSpec) -> bool:

@@ -63,6 +63,8 @@ def compile_options(soc: str, is_float: bool, weight_sharing: bool, spill_fill_b
         qc_schema._soc_info_table[qc_schema.QcomChipset[soc]],
         qc_schema.QnnExecuTorchBackendOptions(qc_schema.QnnExecuTorchBackendType.kHtpBackend, htp_options=htp),
         log_level=qc_schema.QnnExecuTorchLogLevel.kLogLevelError,
+        # Without it, a phone copies the whole cache to the NPU on every call. Ordinary buffers still work with it.
+        shared_buffer=True,
     )
     return option_to_flatbuffer(options)
 

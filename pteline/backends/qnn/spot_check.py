@@ -10,8 +10,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.checkpoint.tokenizer import Tokenizer
-from pteline.evaluation.answers import STORY_PROMPT
 from pteline.evaluation.ladder import repeated
 from pteline.runtime.hybrid import HybridSession, StaticModel
 from pteline.runtime.kv_updaters import KvUpdater

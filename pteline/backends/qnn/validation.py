@@ -11,14 +11,15 @@ from pteline.backends.qnn.sdk import load_sdk
 from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulator_of
 from pteline.backends.qnn.spot_check import SpotCheck, answer_length, on_one_core, shared_length, spot_check
 from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
+from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.checkpoint.reader import Checkpoint
-from pteline.evaluation.answers import ANSWERS_FILE, STORY_PROMPT, FloatAnswers
+from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
 from pteline.evaluation.checks import agrees_in_snr, no_problems
 from pteline.evaluation.ladder import LogitsOf, compare, reference_logits, streamed
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements
 from pteline.evaluation.metrics import Window, difference
 from pteline.evaluation.reference import read_reference
-from pteline.evaluation.token_probes import tokenizer_check
+from pteline.evaluation.text_check import tokenizer_check
 from pteline.model.decoder import Parts
 from pteline.model.spec import ModelSpec, parameter_count
 from pteline.process.progress import report_progress
@@ -31,7 +32,7 @@ from pteline.store.bundle import MODEL_FILE, STATIC_MULTIMODAL_RUNNER, STATIC_RU
 
 _EMULATOR_NOTE = (
     "Qualcomm's emulator is too slow to score the whole text, so quality comes from the simulation, and the emulator "
-    "is checked against that. The stock runner runs on no host; the file was checked against its contract."
+    "is checked against that. The stock runner did not run; the file was checked against its contract."
 )
 _TWIN_NOTE = (
     "The emulator cannot load shared weights, so it ran a twin: the same graphs, compiled again without sharing. "
@@ -60,7 +61,7 @@ def measure(
     load_kernels()  # before Qualcomm's libraries; see load_sdk
     program = summarize(model / MODEL_FILE)
     checks = _file_checks(model / MODEL_FILE, program, twin and twin / MODEL_FILE)
-    checks.append(tokenizer_check(reference))
+    checks.append(tokenizer_check(checkpoint.frontend.probes, reference))
     load_sdk()
     with on_one_core():
         graphs = static_model(load_program((twin or model) / MODEL_FILE))

@@ -138,9 +138,10 @@ class Xnnpack:
             inputs = (
                 f"[make_token_input(before), make_{encoder.medium}_input({encoder.medium}), make_token_input(after)]"
             )
-            command = f"{MULTIMODAL_RUNNER}('model.pte', 'tokenizer.json').generate({inputs}, GenerationConfig())"
+            config = "GenerationConfig(temperature=0.0)"
+            command = f"{MULTIMODAL_RUNNER}('model.pte', 'tokenizer.json').generate({inputs}, {config})"
             return Runner(name=MULTIMODAL_RUNNER, release="1.5", command=command)
-        return text_runner(options.context, checkpoint.adds_bos)
+        return text_runner(options, checkpoint.frontend)
 
 
 def _check_activations(recipe: Recipe) -> None:

@@ -28,6 +28,7 @@ def apply_gates(
     title: str,
     spec: ModelSpec,
     facts: dict[str, str],
+    warnings: list[str],
     measured: Path,
     quantized: Path,
     statistics: Path,
@@ -44,6 +45,7 @@ def apply_gates(
 ) -> None:
     validation, calibration = (Windows.read(folder / WINDOWS_FILE).windows for folder in (reference, statistics))
     measurements = Measurements.read(measured / MEASUREMENTS_FILE)
+    measurements = measurements.model_copy(update={"warnings": warnings + measurements.warnings})
     if media_measured:
         media = MediaMeasurements.read(media_measured / MEDIA_MEASUREMENTS_FILE)
         measurements = measurements.model_copy(update={"media": media, "answers": media.answers + measurements.answers})

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pteline import __version__
-from pteline.checkpoint.chat import TEMPLATE_FILE
 from pteline.checkpoint.preprocessing import PREPROCESSING_FILE
 from pteline.checkpoint.reader import Checkpoint
-from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
+from pteline.checkpoint.templates import TEMPLATE_FILE
+from pteline.checkpoint.tokenizer_files import SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILE, eos_config
 from pteline.errors import GateError
 from pteline.evaluation.figures import FIGURES_FILE, Figures
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
@@ -18,13 +18,16 @@ from pteline.files import folder_digests, link_or_copy, value_digest, write_atom
 from pteline.pipeline.fingerprint import library_versions, package_digest
 from pteline.store.bundle import (
     MANIFEST_FILE,
+    PROMPT_FILE,
     RECIPE_FILE,
     REPORT_FILE,
+    STATIC_RUNNER,
     Code,
     Inputs,
     Manifest,
     Runner,
     identity_of,
+    prompt_file,
 )
 from pteline.store.publishing import publish_bundle
 from pteline.store.releases import ReleaseStore
@@ -58,12 +61,14 @@ def publish(
     (staging := out / "staging").mkdir()
     for path in model.iterdir():
         link_or_copy(path, staging / path.name)
-    for file in (REPORT_FILE, RECIPE_FILE):
-        if (judged / file).exists():
-            shutil.copyfile(judged / file, staging / file)
-    shutil.copyfile(reference / TOKENIZER_FILE, staging / TOKENIZER_FILE)  # the one that validate checked
-    if checkpoint.chat_template is not None:
-        (staging / TEMPLATE_FILE).write_text(checkpoint.chat_template, encoding="utf-8")
+    validated = [reference / name for name in (TOKENIZER_FILE, TOKENIZER_CONFIG, TEMPLATE_FILE)]
+    for path in (judged / REPORT_FILE, judged / RECIPE_FILE, *validated):
+        if path.exists():
+            shutil.copyfile(path, staging / path.name)
+    if runner.name == STATIC_RUNNER:
+        (staging / PROMPT_FILE).write_bytes(prompt_file(runner.prompt_tokens))
+    if runner.eos_token and runner.eos_token != checkpoint.tokens.special_tokens.get("eos_token"):
+        (staging / SPECIAL_TOKENS_MAP).write_text(eos_config(runner.eos_token), encoding="utf-8")
     if checkpoint.media:
         checkpoint.preprocessing.write(staging / PREPROCESSING_FILE)
     checkpoint.check_unchanged()
@@ -82,7 +87,7 @@ def publish(
         measurements=verdict.model_dump(
             mode="json", include={"passed", "gates", "rungs", "warnings", "device", "tuning"}
         ),
-        runner=runner,
+        runner=_with_temperature(runner, verdict.measurements.program.metadata.get("get_logits_scale")),
         stand_ins={
             role: value_digest(folder_digests(folder))
             for role, folder in (("quantized", quantized), ("twin", twin))
@@ -100,6 +105,17 @@ def publish(
         shutil.rmtree(staging)
     else:
         staging.rename(out / receipt.folder_name)
+
+
+def _with_temperature(runner: Runner, logits_scale: object) -> Runner:
+    """A runner samples from the integers of quantized logits, and so is all but greedy at an ordinary temperature."""
+    if not isinstance(logits_scale, float) or logits_scale == 1:
+        return runner
+    note = (
+        f"To sample, multiply the temperature by {1 / logits_scale:.5g}: --temperature {0.8 / logits_scale:.5g} means "
+        "0.8. The runner divides integer logits by it, so 0.8 itself is greedy."
+    )
+    return runner.model_copy(update={"temperature_scale": 1 / logits_scale, "notes": [*runner.notes, note]})
 
 
 def _commit_of(folder: Path) -> str | None:

@@ -8,7 +8,6 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.data.samples import TextSource
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswer, FloatAnswers, answer_tokens, report_prompts
 from pteline.evaluation.reference import REFERENCE_FILE, greedy_answers, reference_states
-from pteline.evaluation.token_probes import write_probes
 from pteline.model.spec import parameter_count
 from pteline.process.progress import report_progress
 from pteline.quant.windows import WINDOWS_FILE, Windows, token_windows
@@ -19,7 +18,7 @@ _TOKENS = 2048
 
 def score_reference(out: Path, checkpoint: Checkpoint, validation_text: TextSource) -> None:
     length, tokenizer = min(_WINDOW_TOKENS, checkpoint.spec.longest_context), checkpoint.tokenizer()
-    write_probes(out, checkpoint, tokenizer)
+    tokenizer.write(out)  # for the stock runners
     windows = token_windows(validation_text.samples, tokenizer, length, _TOKENS)
     Windows(windows=windows).write(out / WINDOWS_FILE)
     states = reference_states(checkpoint, windows, report_progress)

@@ -8,16 +8,16 @@ from pkgutil import resolve_name
 import torch
 from torch import Tensor
 
+from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.device.agreement import NEAR_TIE, SCRIPT_FILE, Piece, Script
 from pteline.device.orders import Prompt
-from pteline.evaluation.answers import STORY_PROMPT
 from pteline.evaluation.metrics import Window
 from pteline.process.progress import report_progress
 from pteline.quant.windows import WINDOWS_FILE, Windows
 from pteline.runtime.session import open_session
-from pteline.runtime.stock import StockTokenizer
+from pteline.runtime.stock_tokenizer import StockTokenizer
 from pteline.store.bundle import MODEL_FILE
 
 _WARM_UP_PROMPTS = (STORY_PROMPT, "1, 2, 3, 4,")
@@ -41,7 +41,7 @@ def write_script(
     model: Path | None = None,
 ) -> None:
     """Where the host only emulates the file, the simulation answers in its place."""
-    stock, ours = StockTokenizer(reference / TOKENIZER_FILE, checkpoint.adds_bos), checkpoint.tokenizer()
+    stock, ours = StockTokenizer(reference / TOKENIZER_FILE), checkpoint.tokenizer()
     text = " ".join(map(ours.decode, Windows.read(reference / WINDOWS_FILE).windows)).replace("\0", "")
     prompts = [_cut(stock, words, context // 4, is_timed=False) for words in _WARM_UP_PROMPTS]
     prompts += [_cut(stock, "".join(islice(cycle(text), 32 * count)), count, True) for count in prompt_tokens]

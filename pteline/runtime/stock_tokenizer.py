@@ -1,0 +1,28 @@
+"""ExecuTorch's own tokenizer, as its runners call it."""
+
+from pathlib import Path
+
+
+class StockTokenizer:
+    def __init__(self, path: Path) -> None:
+        """`path` is a `tokenizer.json`, or its folder. Raises RuntimeError if ExecuTorch cannot load it."""
+        from pytorch_tokenizers import CppHFTokenizer
+
+        self._theirs = CppHFTokenizer()
+        self._theirs.load(str(path))
+
+    @property
+    def eos_id(self) -> int:
+        """From the config in a folder. For a bare file it is a guess, mostly 0."""
+        return self._theirs.eos_tok()
+
+    def encode(self, text: str, starts_a_text: bool = True) -> list[int]:
+        """A text that starts gets whatever the file puts first, as under a runner's `num_bos=1`."""
+        return self._theirs.encode(text, int(starts_a_text), 0)
+
+    def piece(self, token: int) -> bytes:
+        """What a runner writes for this token."""
+        try:
+            return self._theirs.decode(token).encode()
+        except UnicodeDecodeError as error:  # part of a character
+            return bytes(error.object)
