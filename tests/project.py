@@ -109,8 +109,8 @@ class Project:
             text=True,
         )
 
-    def call(self, *arguments, expect=0, **options):
-        return finish(self.start(*arguments, **options), expect)
+    def call(self, *arguments, expect=0, timeout=1500, **options):
+        return finish(self.start(*arguments, **options), expect, timeout)
 
     def shell(self, line):
         return self.call("-c", line, program="sh").stdout
@@ -186,8 +186,8 @@ def _shared_stamper():
     return import_module("pteline.backends.xnnpack.delegates").Stamper()
 
 
-def finish(process, expect=0):
-    stdout, stderr = process.communicate(timeout=1500)
+def finish(process, expect=0, timeout=1500):
+    stdout, stderr = process.communicate(timeout=timeout)
     assert process.returncode == expect, f"exit {process.returncode}\n{stdout}\n{stderr}"
     assert "Traceback" not in stderr
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

@@ -1,6 +1,7 @@
 """Chat templates and stop tokens, against transformers."""
 
 import json
+import shutil
 from datetime import datetime
 
 import pytest
@@ -122,6 +123,13 @@ def test_the_stop_ids_are_those_of_transformers(generation_config, checkpoint):
     ours = read(checkpoint)
     assert ours.tokens.stop_ids == sorted(load_model(checkpoint).generation_config.eos_token_id)
     assert ["Answers end at each '#'" in w for w in ours.warnings] == [True] * (generation_config == "is missing")
+
+
+def test_the_models_generation_config_wins_over_that_of_a_tokenizer_from_elsewhere(checkpoint, tmp_path):
+    edit_json(
+        (other := shutil.copytree(checkpoint, tmp_path / "other")) / "generation_config.json", eos_token_id=[0, 1]
+    )
+    assert read_checkpoint(ModelSource(source=str(checkpoint), tokenizer=str(other))).tokens.stop_ids == [1]
 
 
 def test_a_turn_that_ends_in_no_stop_token_is_pointed_out(checkpoint):

@@ -256,13 +256,13 @@ def test_gemma_3_with_its_vision_tower_gives_its_text_model(adapter, tmp_path):
 
 
 def test_the_summary_the_report_and_the_manifest_have_the_checkpoints_warnings(published):
-    edit_tensors(published.folder / "checkpoint" / WEIGHTS, lambda t: t.update({"v_head.summary.bias": torch.ones(1)}))
+    (published.folder / "checkpoint" / "pytorch_model.bin").touch()
     shutil.rmtree(published.releases)
     finished = published.call("stage", "publish", "pteline.yaml")
     kept = [
         path.read_text() for name in ("report.html", "manifest.json") for path in published.releases.glob(f"*/{name}")
     ]
-    assert ["v_head.summary.* are skipped" in text for text in (finished.stderr, finished.stdout, *kept)] == [True] * 4
+    assert ["has pytorch_model.bin beside" in text for text in (finished.stderr, finished.stdout, *kept)] == [True] * 4
 
 
 def test_code_that_a_checkpoint_names_is_never_imported(tmp_path):

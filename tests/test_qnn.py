@@ -186,7 +186,7 @@ def test_the_compilers_traffic_is_kept_for_each_method(npu):
     assert prefill.read_bytes > decode.read_bytes and prefill.written_bytes >= 16 * spec.vocab_size * 2  # its logits
 
 
-def test_every_shard_of_every_method_gets_the_largest_spill_fill_size(npu, tmp_path):
+def test_every_shard_of_every_method_gets_shared_buffers_and_the_largest_spill_fill_size(npu, tmp_path):
     built = npu.build_here(MODEL, UNSHARED)
     lowered = [shutil.copytree(built[f"lower npu part-{number}"], tmp_path / str(number)) for number in (1, 2)]
     for folder, size in zip(lowered, (8192, 4096), strict=True):  # so small a model needs none
@@ -195,6 +195,8 @@ def test_every_shard_of_every_method_gets_the_largest_spill_fill_size(npu, tmp_p
         shard.model_copy(update={"binary": binary}).write(folder / CONTENTS_FILE)
     program, _ = read_flatbuffer(assembled(npu, built, lowered, tmp_path / "out"))
     delegates = [delegate for plan in program.execution_plan for delegate in plan.delegates]
-    options = [flatbuffer_to_option(bytes(d.compile_specs[0].value)).backend_options.htp_options for d in delegates]
+    specs = [flatbuffer_to_option(bytes(d.compile_specs[0].value)) for d in delegates]
+    options = [spec.backend_options.htp_options for spec in specs]
+    assert [spec.shared_buffer for spec in specs] == [True] * 4
     assert [(htp.use_multi_contexts, htp.max_sf_buf_size) for htp in options] == [(True, 8192)] * 4
     assert len({delegate.processed.index for delegate in delegates}) == 2  # both methods use one copy of each binary

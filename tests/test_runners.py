@@ -30,7 +30,7 @@ def run_command(bundle, scratch, kind="stand-in", *more):
     finished = subprocess.run([scratch / "runner", *words, *map(str, more)], cwd=folder, capture_output=True)
     assert finished.returncode == 0, finished.stderr.decode(errors="replace")
     if program == "llama_main":
-        prompt = words[-1].removeprefix("--prompt=").encode()
+        prompt = [*words, *more][-1].removeprefix("--prompt=").encode()
         return finished.stdout.partition(prompt)[2].rpartition(b"\nPyTorchObserver")[0].removesuffix(b"\n")
     return (folder / "outputs.txt").read_bytes().removeprefix(b"prompt.bin")
 

@@ -32,6 +32,7 @@ FRONTEND_FILES = (*SIDE_FILES, TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, GENERATIO
 class FrontendSource(Record):
     tokenizer: Path
     folders: list[Path]  # with the model's other small files, in order
+    tokenizer_folder: Path | None = None  # of model.tokenizer, whose template comes before the model's
     config: dict[str, Any]
     encoder: EncoderSpec | None = None
     rows: int | None = None  # of the embedding
@@ -78,7 +79,7 @@ def read_frontend(source: FrontendSource, theirs: Any = None) -> Frontend:
     theirs = their_tokenizer(source) if theirs is None else theirs
     template, placeholder = with_options(_template_of(source)[0], source.template_options), _placeholder(source, theirs)
     chats = _written_chats(template, theirs.special_tokens_map, placeholder) if template else []
-    configured = configured_stops(source.folders, source.config)
+    configured = configured_stops(source.folders, source.config, source.tokenizer.parent)
     if not configured and kind_of(source.tokenizer) == "tiktoken":
         configured = [token for name in LLAMA_3_STOPS if (token := theirs.added_tokens_encoder.get(name))]
     stops, warnings = choose_stops(theirs, configured, chats[1].rpartition(CONTENT)[2] if chats else "")
@@ -106,7 +107,8 @@ def read_frontend(source: FrontendSource, theirs: Any = None) -> Frontend:
 
 
 def _template_of(source: FrontendSource) -> tuple[str | None, Path | None]:
-    template, path = find_template(source.folders, prefers_processors=bool(source.encoder))
+    folders = [*filter(None, [source.tokenizer_folder]), *source.folders]
+    template, path = find_template(folders, prefers_processors=bool(source.encoder))
     return template or (VOXTRAL_TEMPLATE if source.encoder and source.encoder.family == "voxtral" else None), path
 
 

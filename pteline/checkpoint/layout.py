@@ -22,7 +22,8 @@ class Layout:
     config: Path | None  # config.json or params.json; llama2.c keeps it with the weights
     adapter: Path | None
     tokenizer: Path
-    folders: list[Path]  # in which to look for a chat template and stop tokens, in order
+    folders: list[Path]  # the adapter's and the model's
+    tokenizer_folder: Path | None  # of model.tokenizer
     warnings: list[str]
 
 
@@ -50,11 +51,11 @@ def locate(model: ModelSource) -> Layout:
     if model.tokenizer:
         given = fetch(model.tokenizer, key="model.tokenizer", wants_weights=lambda folder: False)
         tokenizer = tokenizer_in([given]) if given.is_dir() else given
-        folders.insert(0, tokenizer.parent)
     else:  # Meta keeps one tokenizer above the folders of several sizes
         tokenizer = tokenizer_in(folders + [folder.parent] * is_metas)
     warnings = [] if weights == source else _passed_over(weights)
-    return Layout(own, weights, is_metas, config, adapter, tokenizer, folders, warnings)
+    beside = tokenizer.parent if model.tokenizer else None
+    return Layout(own, weights, is_metas, config, adapter, tokenizer, folders, beside, warnings)
 
 
 def _holds_a_model(path: Path) -> bool:

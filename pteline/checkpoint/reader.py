@@ -124,7 +124,7 @@ def read_checkpoint(
     small = [layout.tokenizer, layout.config, layout.adapter and layout.adapter / ADAPTER_CONFIG]
     small += [folder / name for folder in (layout.tokenizer.parent, *layout.folders) for name in FRONTEND_FILES]
     if spec.encoder:
-        settings, origin = processor_settings(layout.folders, spec.encoder)
+        settings, origin = processor_settings([*filter(None, [layout.tokenizer_folder]), *layout.folders], spec.encoder)
         media = MediaSetup(preprocessing=preprocessing_of(settings, origin, spec.encoder), processor=settings)
         small.append(origin)
     for path in small:
@@ -135,6 +135,7 @@ def read_checkpoint(
         FrontendSource(
             tokenizer=layout.tokenizer,
             folders=layout.folders,
+            tokenizer_folder=layout.tokenizer_folder,
             config=whole,
             encoder=spec.encoder,
             rows=spec.vocab_size,

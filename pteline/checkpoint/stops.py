@@ -9,10 +9,13 @@ from pteline.documents import read_json
 GENERATION_CONFIG = "generation_config.json"
 
 
-def configured_stops(folders: Sequence[Path], config: dict[str, Any]) -> list[int]:
-    """Return the ids at which transformers stops: those of the generation config, or else those of the model's."""
-    generation = [read_json(folder / GENERATION_CONFIG, required=False) for folder in folders]
-    for settings in (*generation, config, config.get("text_config") or {}):
+def configured_stops(folders: Sequence[Path], config: dict[str, Any], tokenizer_folder: Path) -> list[int]:
+    """Return the ids at which transformers stops: those of the generation config, or else those of the model's.
+
+    Meta's layout has neither, so a generation config beside the tokenizer comes last.
+    """
+    *generation, last = (read_json(each / GENERATION_CONFIG, required=False) for each in (*folders, tokenizer_folder))
+    for settings in (*generation, config, config.get("text_config") or {}, last):
         given = settings.get("eos_token_id")
         if stops := [s for s in (given if isinstance(given, list) else [given]) if isinstance(s, int) and s >= 0]:
             return stops

@@ -90,7 +90,10 @@ def checked_frontend(source: FrontendSource) -> Frontend:
 
 def tokenizer_check(probes: list[Probe], folder: Path) -> Check:
     """Hold the file that will ship, in `folder`, to the ids that transformers gave."""
-    stock = StockTokenizer(folder / TOKENIZER_FILE)
+    try:
+        stock = StockTokenizer(folder / TOKENIZER_FILE)
+    except RuntimeError as error:
+        return no_problems("tokenizer", [f"ExecuTorch cannot use {TOKENIZER_FILE} ({error})"], "", "tokenizer")
     problems = [
         f"in {probe.text[:30]!r}…, ExecuTorch's tokenizer gives other ids than transformers"
         for probe in probes

@@ -18,7 +18,11 @@ def stock_runner_problem(model: Path, tokenizer: Path, session: Session, stop_id
     """Why the stock runner does not continue a prompt as `session`, which runs the same file, does; None if it does."""
     from executorch.extension.llm.runner import TextLLMRunner
 
-    theirs, starts = StockTokenizer(tokenizer), (_PROMPT[:length] for length in range(len(_PROMPT), 0, -1))
+    try:
+        theirs = StockTokenizer(tokenizer)
+    except RuntimeError as error:
+        return f"{tokenizer.name} is refused ({error})"
+    starts = (_PROMPT[:length] for length in range(len(_PROMPT), 0, -1))
     prompts = ((text, theirs.encode(text, starts_a_text=False)) for text in starts)
     prompt, tokens = next((text, ids) for text, ids in prompts if len(ids) <= session.context // 2)
     expected = _host_pieces(session, theirs, tokens, stop_ids, session.context // 2)

@@ -42,8 +42,11 @@ def read_source(model: ModelSource, workspace: Workspace, to_export: bool = True
 
 def _checked_frontend(source: FrontendSource) -> Frontend:
     """In a child, since ExecuTorch's tokenizer is native code that prints, and transformers takes much memory."""
-    function = "pteline.evaluation.text_check:checked_frontend"
-    return Frontend.model_validate(run_isolated("the tokenizer", function, {"source": source}))
+    label, function = "checking the tokenizer", "pteline.evaluation.text_check:checked_frontend"
+    try:
+        return Frontend.model_validate(run_isolated(label, function, {"source": source}))
+    except InputError as error:
+        raise InputError(str(error).removeprefix(f"{label}: ")) from None
 
 
 def _copy_of(place: Place, snapshot: Snapshot, workspace: Workspace) -> Path:

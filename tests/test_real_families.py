@@ -1,0 +1,57 @@
+"""Trained checkpoints of other families than SmolLM2. Run with `make test-real`; it needs 16 GB of memory."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from project import Project
+from pteline.checkpoint.reader import read_checkpoint
+from pteline.checkpoint.source import fetch
+from pteline.checkpoint.weights import weights_in
+from pteline.data.samples import text_source
+from pteline.evaluation.host_ladder import logits_of
+from pteline.evaluation.metrics import Window
+from pteline.model.decoder import Parts
+from pteline.pipeline.jobs.trace import trace_model
+from test_runners import bundle_of, run_command
+from tiny import transformers_logits
+
+pytestmark = pytest.mark.real
+
+GRANITE = "ibm-granite/granite-3.3-2b-instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def project_for(model, folder):
+    config = {"name": "tiny", "model": {"source": model}, "targets": {"cpu": {"backend": "xnnpack", "effort": "fast"}}}
+    (folder / "pteline.yaml").write_text(json.dumps(config))
+    return Project(folder)
+
+
+@pytest.mark.parametrize("model", [GRANITE, "HuggingFaceTB/SmolLM3-3B", "allenai/OLMo-2-0425-1B-Instruct"])
+def test_it_passes_plan_and_its_float_graph_matches_transformers(model, tmp_path):
+    assert project_for(model, tmp_path).plan()["warnings"] == []
+    checkpoint = read_checkpoint(folder := fetch(model))
+    tokens = AutoTokenizer.from_pretrained(folder).apply_chat_template(QUESTION, add_generation_prompt=True)[
+        "input_ids"
+    ]
+    assert checkpoint.tokenizer().encode_prompt(QUESTION[0]["content"], raw=False) == tokens
+    expected = transformers_logits(folder, tokens)
+    if checkpoint.spec.traced:
+        trace_model(tmp_path, checkpoint, text_source([], "calibration"), 512, 1024)
+    parts = Parts(checkpoint.spec, weights_in(tmp_path) if checkpoint.spec.traced else checkpoint.weights())
+    with torch.no_grad():
+        error = float((logits_of(parts, tmp_path, [Window([*tokens, 0], 0)])(0) - expected).abs().max())
+    print(f"{model}: the largest logit difference over {len(tokens)} tokens is {error:.2g}")
+    assert error < 1e-3
+
+
+def test_granite_answers_in_the_stock_runner_and_stops(tmp_path):
+    assert (project := project_for(GRANITE, tmp_path)).run(timeout=4 * 3600)["status"] == "published"
+    prompt = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(
+        QUESTION, add_generation_prompt=True, tokenize=False
+    )
+    answer = run_command(bundle_of(project)[0], tmp_path, "stand-in", f"--prompt={prompt}").decode()
+    assert "Paris" in answer and answer.endswith("<|end_of_text|>")
