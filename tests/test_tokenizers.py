@@ -129,7 +129,7 @@ def test_what_cannot_be_respelled_in_a_conversation_is_refused_by_name(checkpoin
     [
         ({"normalizer": normalizers.Sequence([normalizers.NFC(), normalizers.NFKC()])}, "load the normalizer NFKC,"),
         ({"pre_tokenizer": pre_tokenizers.Whitespace()}, "load the pre_tokenizer Whitespace,"),
-        ({"decoder": None}, "token by token, where transformers writes"),
+        ({"decoder": None}, "a runner streams .* where transformers writes"),
         ({"model": models.Unigram([("a", -1.0)], 0)}, r"tokenizer\.json is a Unigram tokenizer"),
     ],
 )

@@ -65,9 +65,8 @@ def _holds_a_model(path: Path) -> bool:
 
 def _passed_over(weights: Path) -> list[str]:
     """Return a warning if the folder has other weights too. Saving a model again can leave the old ones there."""
-    indexes = [f"{name}.index.json" for name in WEIGHT_FILES]
     others = [name for name in WEIGHT_FILES if name != weights.name and weights.with_name(name).exists()]
-    if weights.name in WEIGHT_FILES and weights.name not in indexes and not others:
+    if not others and weights.suffix != ".json":  # shards whose index is missing
         others = sorted(path.name for path in weights.parent.glob("*model-*-of-*"))[:1]
     return [
         f"The checkpoint has {' and '.join(others)} beside {weights.name}. As transformers does, pteline reads only "

@@ -6,9 +6,9 @@ It needs no weights. A difference in what prompts are ordinarily made of is refu
 import json
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pteline.checkpoint.chat import TEMPLATE_DATE, clock_at, with_placeholders
 from pteline.checkpoint.frontend import Frontend, FrontendSource, Probe, read_frontend, their_tokenizer
@@ -32,60 +32,47 @@ _ORDINARY_ROLES = {"system", "user", "assistant"}
 _MOST_NAMED = 8
 
 
+class _Sides(NamedTuple):
+    theirs: Any  # transformers, on the checkpoint's files
+    ours: Tokenizer  # the host, on the file that ships
+    stock: StockTokenizer  # ExecuTorch, on the same
+
+    def differences(self, probes: Iterable[Probe]) -> Iterator[tuple[Probe, str]]:
+        for probe in probes:
+            hosts = (self.ours.text_prefix if probe.starts_a_text else []) + self.ours.encode(probe.text)
+            for who, ids in (("ExecuTorch", self.stock.encode(probe.text, probe.starts_a_text)), ("pteline", hosts)):
+                if ids != probe.ids:
+                    at = max(0, _shared_length(ids, probe.ids) - 1)
+                    actual, expected = (self.theirs.convert_ids_to_tokens(e[at : at + 4]) for e in (ids, probe.ids))
+                    yield probe, f"in {probe.text[:30]!r}, {who} gives {actual} where transformers gives {expected}"
+
+
 def checked_frontend(source: FrontendSource) -> Frontend:
     """Return the frontend with the check's warnings and probes. This is a job for a child process."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it, for seconds
     frontend = read_frontend(source, theirs := their_tokenizer(source))
-    ours, lacks = frontend.tokenizer(), _lacks(theirs)
     with tempfile.TemporaryDirectory() as folder:
-        stock = _loaded(ours, Path(folder), source.tokenizer)
-
-    def differences(probes: Sequence[Probe]) -> Iterator[tuple[Probe, str]]:
-        for probe in probes:
-            hosts = (ours.text_prefix if probe.starts_a_text else []) + ours.encode(probe.text)
-            for who, ids in (("ExecuTorch", stock.encode(probe.text, probe.starts_a_text)), ("the bundle", hosts)):
-                if ids != probe.ids:
-                    yield probe, _difference(theirs, probe, who, ids)
-
-    # Where there is a template, the rules for the edges of a stretch serve that first.
-    plain, chats = _plain_probes(theirs, _TEXTS), _chat_probes(source, theirs, ours, _TEXTS)
+        sides = _Sides(theirs, ours := frontend.tokenizer(), _loaded(ours, Path(folder), source.tokenizer))
+    plain, chats = _plain_probes(theirs, _TEXTS), _chat_probes(source, sides, _TEXTS)
+    # Where there is a template, the rules for the edges of a stretch serve that and not plain text.
     needed = [probe for chat, probe in chats if set(chat.roles) <= _ORDINARY_ROLES] or plain
-    problems = [f"{problem}{lacks}" for _, problem in differences(needed)] or _streamed_wrong(theirs, stock, _TEXTS)
-    if problems:
+    if problems := [text + _lacks(theirs) for _, text in sides.differences(needed)] or _streamed_wrong(sides, _TEXTS):
         raise InputError(
             f"{source.tokenizer} would not work in ExecuTorch's runners as it does in transformers: {problems[0]}. "
             "Change that in the tokenizer or its chat template, or use another model."
         )
-    odd_chats = _chat_probes(source, theirs, ours, _ODD_TEXTS)
     rarer = {
-        "A rarer conversation": [probe for _, probe in (*chats, *odd_chats)],
+        "A rarer conversation": [probe for _, probe in (*chats, *_chat_probes(source, sides, _ODD_TEXTS))],
         "Text without the chat template": [*plain, *_plain_probes(theirs, _ODD_TEXTS)],
     }
     warnings = [
-        f"{kind} can get other ids than in transformers: {found[1]}{lacks}."
+        f"{kind} can get other ids than in transformers: {found[1]}{_lacks(theirs)}."
         for kind, probes in rarer.items()
-        if (found := next(differences(probes), None))
+        if (found := next(sides.differences(probes), None))
     ]
-    tokens = _token_probes(theirs, ours.size)
-    if misread := {tokens[probe.text][0]: text for probe, text in differences([p for _, p in tokens.values()])}:
-        warnings.append(
-            f"Outside the chat template, text beside {_some(list(misread))} can get other ids than in transformers: "
-            f"{next(iter(misread.values()))}{lacks}."
-        )
-    added = dict.fromkeys(text for text, _ in tokens.values())
-    warnings += [f"A runner {problem}." for problem in _streamed_wrong(theirs, stock, list(added))[:1]]
-    if "NFC(" in str(theirs.backend_tokenizer.normalizer):
-        warnings.append(
-            "ExecuTorch's NFC step damages accented text, so the bundle's tokenizer has none. If an app's text can "
-            "have an accent apart from its letter, compose it to NFC first."
-        )
-    if suffix := _suffix(theirs):
-        warnings.append(
-            f"transformers puts {_some(theirs.convert_ids_to_tokens(suffix))} after every text, as training wants. A "
-            "model would not continue such a prompt, so the bundle's tokenizer leaves it out."
-        )
-    agreed = needed + [probe for probe in plain if probe not in needed and not any(differences([probe]))]
-    return frontend.model_copy(update={"warnings": frontend.warnings + warnings, "probes": agreed})
+    warnings = [*frontend.warnings, *warnings, *_added_token_warnings(sides), *_left_out(theirs)]
+    agreed = needed + [probe for probe in plain if probe not in needed and not any(sides.differences([probe]))]
+    return frontend.model_copy(update={"warnings": warnings, "probes": agreed})
 
 
 def tokenizer_check(probes: list[Probe], folder: Path) -> Check:
@@ -141,6 +128,19 @@ def _lacks(theirs: Any) -> str:
     return f" (ExecuTorch lacks {'; '.join(found)})" if found else ""
 
 
+def _left_out(theirs: Any) -> Iterator[str]:
+    if "NFC(" in str(theirs.backend_tokenizer.normalizer):
+        yield (
+            "ExecuTorch's NFC step damages accented text, so the bundle's tokenizer has none. If an app's text can "
+            "have an accent apart from its letter, compose it to NFC first."
+        )
+    if suffix := _suffix(theirs):
+        yield (
+            f"transformers puts {_some(theirs.convert_ids_to_tokens(suffix))} after every text, as training wants. A "
+            "model would not continue such a prompt, so the bundle's tokenizer leaves it out."
+        )
+
+
 def _suffix(theirs: Any) -> list[int]:
     encoding = theirs.backend_tokenizer.encode("a")
     return encoding.ids[len(encoding.ids) - encoding.sequence_ids[::-1].index(0) :]
@@ -151,11 +151,10 @@ def _plain_probes(theirs: Any, texts: Sequence[str]) -> list[Probe]:
     return [Probe(text=text, starts_a_text=True, ids=theirs.encode(text)[:end]) for text in texts]
 
 
-def _chat_probes(
-    source: FrontendSource, theirs: Any, ours: Tokenizer, texts: Sequence[str]
-) -> list[tuple[Chat, Probe]]:
+def _chat_probes(source: FrontendSource, sides: _Sides, texts: Sequence[str]) -> list[tuple[Chat, Probe]]:
     """Return the sample conversations that transformers can render. Ours must be the same, letter for letter."""
-    probes, placeholder = [], ours.settings.placeholder
+    theirs, ours, _ = sides
+    probes, placeholder = list[tuple[Chat, Probe]](), ours.settings.placeholder
     for chat in sample_chats(texts, placeholder) if ours.chat_template else []:
         messages = with_placeholders(chat.messages, ours.chat_template or "", placeholder)
         options = source.template_options | ({"tools": chat.tools} if chat.tools else {})
@@ -164,8 +163,13 @@ def _chat_probes(
                 text = theirs.apply_chat_template(
                     messages, add_generation_prompt=chat.ask_reply, tokenize=False, **options
                 )
-        except Exception:  # a template can raise anything, and many do on a role that they lack
-            continue
+        except Exception as error:  # a template can raise anything, and many do on a role that they lack
+            if probes:
+                continue
+            raise InputError(
+                f"transformers cannot fill the chat template with one question ({error}). Fix the template, or "
+                "model.template_options."
+            ) from None
         rendered = ours.render_chat(chat.messages, ask_reply=chat.ask_reply, now=TEMPLATE_DATE, tools=chat.tools)
         if rendered != text:
             at = _shared_length(rendered, text)
@@ -178,20 +182,25 @@ def _chat_probes(
     return probes
 
 
-def _token_probes(theirs: Any, size: int) -> dict[str, tuple[str, Probe]]:
-    """Return each added token in each surrounding, by text. One that stands for spaces is typed as those."""
+def _added_token_warnings(sides: _Sides) -> Iterator[str]:
+    """Each added token is tried in each surrounding. One that stands for spaces is typed as those."""
+    theirs, size = sides.theirs, sides.ours.size
     added = {number: token for number, token in theirs.added_tokens_decoder.items() if number < size}
     typed = [token.content if token.special else theirs.decode([number]) or " " for number, token in added.items()]
-    tokens = {form.format(text): text for text in typed for form in _SURROUNDINGS}
+    tokens = {form.format(token): token for token in typed for form in _SURROUNDINGS}
     encoded = theirs(list(tokens), add_special_tokens=False)["input_ids"] if tokens else []
-    return {
-        text: (token, Probe(text=text, starts_a_text=False, ids=ids))
-        for (text, token), ids in zip(tokens.items(), encoded, strict=True)
-    }
+    probes = (Probe(text=text, starts_a_text=False, ids=ids) for text, ids in zip(tokens, encoded, strict=True))
+    if misread := {tokens[probe.text]: text for probe, text in sides.differences(probes)}:
+        yield (
+            f"Outside the chat template, text beside {_some(list(misread))} can get other ids than in transformers: "
+            f"{next(iter(misread.values()))}{_lacks(theirs)}."
+        )
+    yield from (f"For an added token, {problem}." for problem in _streamed_wrong(sides, typed)[:1])
 
 
-def _streamed_wrong(theirs: Any, stock: StockTokenizer, texts: Sequence[str]) -> list[str]:
+def _streamed_wrong(sides: _Sides, texts: Sequence[str]) -> list[str]:
     """Each text is an answer that follows a word, since transformers drops the space at the start of a text."""
+    theirs, _, stock = sides
     problems, word = [], theirs.encode("a", add_special_tokens=False)
     for text in texts:
         ids = theirs.encode(text, add_special_tokens=False)
@@ -201,14 +210,8 @@ def _streamed_wrong(theirs: Any, stock: StockTokenizer, texts: Sequence[str]) ->
         except (RuntimeError, ValueError) as error:
             written = f"an error ({error})"
         if written != (expected := whole[len(before) :]):
-            problems.append(f"writes {written[:40]!r}, token by token, where transformers writes {expected[:40]!r}")
+            problems.append(f"a runner streams {written[:40]!r} where transformers writes {expected[:40]!r}")
     return problems
-
-
-def _difference(theirs: Any, probe: Probe, who: str, ids: list[int]) -> str:
-    start = max(0, _shared_length(ids, probe.ids) - 1)
-    actual, expected = (theirs.convert_ids_to_tokens(each[start : start + 4]) for each in (ids, probe.ids))
-    return f"in {probe.text[:30]!r}, {who} gives {actual} where transformers gives {expected}"
 
 
 def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
