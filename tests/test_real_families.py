@@ -49,7 +49,8 @@ def test_it_passes_plan_and_its_float_graph_matches_transformers(model, tmp_path
 
 
 def test_granite_answers_in_the_stock_runner_and_stops(tmp_path):
-    assert (project := project_for(GRANITE, tmp_path)).run(timeout=4 * 3600)["status"] == "published"
+    project = project_for(GRANITE, tmp_path)
+    assert project.run(timeout=4 * 3600)["status"] == "published"
     prompt = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(
         QUESTION, add_generation_prompt=True, tokenize=False
     )

@@ -45,6 +45,7 @@ class _Sides(NamedTuple):
                     at = max(0, _shared_length(ids, probe.ids) - 1)
                     actual, expected = (self.theirs.convert_ids_to_tokens(e[at : at + 4]) for e in (ids, probe.ids))
                     yield probe, f"in {probe.text[:30]!r}, {who} gives {actual} where transformers gives {expected}"
+                    break
 
 
 def checked_frontend(source: FrontendSource) -> Frontend:

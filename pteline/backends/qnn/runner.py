@@ -73,8 +73,8 @@ def _eos_of(frontend: Frontend, version: str, own_stop: str | None) -> tuple[str
     warnings = []
     if missed := [stop for stop in frontend.stops if stop not in (eos, own_stop)]:
         warnings.append(
-            f"Qualcomm's stock runner does not stop at {', '.join(missed)}, as the model does: it has room for only "
-            "one special token beside its own. An app must end the answer there itself."
+            f"Qualcomm's stock runner does not stop at {', '.join(missed)}, as the model does: it knows one special "
+            "token as its EOS, and at most one of its own. An app must end the answer there itself."
         )
     if own_stop and own_stop not in frontend.stops:
         warnings.append(
