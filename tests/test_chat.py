@@ -75,11 +75,11 @@ def test_a_template_for_tools_ships_inside_the_default_one(form, checkpoint, tmp
 
 def test_options_become_the_defaults_of_the_template_that_ships(checkpoint, tmp_path):
     options = {"enable_thinking": False, "persona": "\"é'\\n\n%}{{ 2 }}🙂", "limits": {"a": [1, None, 0.5]}}
-    plain, chosen = read(checkpoint, THINKING), read(checkpoint, **options)
+    plain, chosen = read(checkpoint, THINKING, persona=None), read(checkpoint, **options)
     chosen.tokenizer().write(tmp_path)
     assert rendered(chosen) == theirs(tmp_path) == theirs(checkpoint, **options) != rendered(plain)
     assert theirs(tmp_path, enable_thinking=True) == theirs(checkpoint, **options | {"enable_thinking": True})
-    assert plain.digest != chosen.digest
+    assert plain.digest != chosen.digest and rendered(plain) == theirs(checkpoint)
 
 
 @pytest.mark.parametrize(

@@ -218,13 +218,13 @@ def test_a_value_head_beside_an_adapter_is_no_base_model(tmp_path):
 
 
 @pytest.mark.parametrize("newer", ["shards", "shards without their index", "a pickle"])
-def test_weights_that_are_passed_over_get_a_warning_in_plan(newer, project, checkpoint):
+def test_weights_that_are_passed_over_get_a_warning(newer, checkpoint):
     stale = (checkpoint / WEIGHTS).read_bytes()
     as_pickle(checkpoint) if newer == "a pickle" else in_shards(checkpoint, "model-00002-of-00002.safetensors")
     if newer == "shards without their index":
         (checkpoint / f"{WEIGHTS}.index.json").unlink()
     (checkpoint / WEIGHTS).write_bytes(stale)
-    (warning,) = project.plan()["warnings"]
+    (warning,) = read_checkpoint(checkpoint).warnings
     assert "pteline reads only model.safetensors. If that is left from an earlier save" in warning
 
 

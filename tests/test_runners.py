@@ -12,9 +12,12 @@ import torch
 from transformers import AutoTokenizer
 
 import tiny_tokenizers as families
-from bench import QNN_RUNNERS, Bench, launcher, script
-from project import CONFIG, NPU_CONFIG, Project, needs_npu
+from bench import QNN_RUNNERS, Bench, launcher, order_of, script
+from project import CONFIG, NPU_CONFIG, Project, needs_npu, sampled
 from pteline.checkpoint.tokenizer_files import eos_config
+from pteline.device.orders import Prompt
+from pteline.lab.android import run_on_phone
+from pteline.runtime.program import summarize
 from pteline.runtime.stock_tokenizer import StockTokenizer
 from stand_in_runners import qnn_stops
 from tiny import edit_json, load_model, save_tiny, teach
@@ -37,8 +40,9 @@ def run_command(bundle, scratch, kind="stand-in", *more):
 
 def publish_a_speaker(folder, family, config, answer):
     """A model that gives this answer to a question, in transformers too, and then talks on."""
-    checkpoint = family(save_tiny(folder / "checkpoint"))
-    theirs = AutoTokenizer.from_pretrained(checkpoint)
+    rows = len(AutoTokenizer.from_pretrained(family(save_tiny(folder / "checkpoint"))))
+    # Qualcomm's runner would sample a spare row too, and fail to decode it.
+    theirs = AutoTokenizer.from_pretrained(checkpoint := family(save_tiny(folder / "checkpoint", vocab_size=rows)))
     prompt = theirs.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     tokens = theirs.encode(answer, add_special_tokens=False)
     ends = [prompt[-1], theirs.encode(QUESTION[0]["content"])[-1]]
@@ -131,13 +135,16 @@ def test_qualcomms_runner_writes_what_generate_writes_and_stops(kind, qwen, tmp_
     bundle, runner = bundle_of(qwen)
     (output,) = Project(tmp_path).json("generate", bundle, "--prompt", "Once upon a time")["outputs"]
     assert run_command(bundle, tmp_path, kind).decode() == output["text"] + "<|endoftext|>" == "Yes! 日.<|endoftext|>"
+    assert runner["temperature_scale"] * summarize(bundle / "model.pte").metadata["get_logits_scale"] == pytest.approx(
+        1
+    )
     assert output["prompt_tokens"] == len(runner["prompt_tokens"]) == (bundle / "prompt.bin").stat().st_size // 8
     assert AutoTokenizer.from_pretrained(bundle).eos_token == "<|im_end|>"
     assert run_command(bundle, tmp_path, kind, "--tokenizer_path", "tokenizer.json") == b"Yes!"
 
 
 @needs_npu()
-@pytest.mark.parametrize("kind", QNN_RUNNERS)
+@pytest.mark.parametrize("kind", sampled(QNN_RUNNERS, QNN_RUNNERS[1]))
 def test_the_manifest_says_how_to_make_a_temperature_count(kind, qwen, tmp_path):
     bundle, runner = bundle_of(qwen)
     short = ("--seq_len", len(runner["prompt_tokens"]) + 4)
@@ -156,6 +163,17 @@ def test_a_lab_gets_the_whole_answer_from_qualcomms_runner(kind, qwen, tmp_path)
     bench.config()
     (phone,) = Project(tmp_path).json("lab", "check", bench.folder / "lab.yaml", qwen.releases)["devices"]
     assert (phone["outcome"], phone["text"]) == ("ran", "Yes! 日.<|endoftext|>")
+
+
+@needs_npu()
+@pytest.mark.parametrize("kind", QNN_RUNNERS)
+def test_a_lab_sees_a_failed_prefill_though_the_runner_exits_with_0_and_gives_figures(kind, qwen, tmp_path):
+    (bench := Bench(tmp_path / "bench", qnn_runner=kind)).plug("A1")
+    bundle, runner = bundle_of(qwen)
+    past_the_table = Prompt(text="", tokens=[10**8] * 3, is_timed=True)
+    order, files = order_of(bundle / "model.pte", bundle / "tokenizer.json", runner=runner, prompts=[past_the_table])
+    trial = run_on_phone(order, files, bench.config(), "A1")["model"]
+    assert not trial.readings and "could not execute the model" in trial.failure
 
 
 @needs_npu()

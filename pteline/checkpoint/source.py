@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from pteline.addresses import is_s3, s3_address
+from pteline.documents import without_blanks
 from pteline.errors import InputError, UnreachableError, as_named_error
 from pteline.records import Settings
 
@@ -36,6 +37,11 @@ class ModelSource(Settings):
     params: str | None = Field(default=None, min_length=1)
     tokenizer: str | None = Field(default=None, min_length=1)
     template_options: dict[str, JsonValue] = {}
+
+    @field_validator("template_options")
+    @classmethod
+    def _given(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        return without_blanks(options)
 
     @field_validator("repo")
     @classmethod
