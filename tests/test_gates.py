@@ -7,13 +7,15 @@ from hypothesis import strategies as st
 from scipy.stats import sem
 from torch.nn import functional
 
-from pteline.evaluation.checks import agrees_in_kl, agrees_in_snr, no_problems
+from pteline.checkpoint.reader import read_checkpoint
+from pteline.evaluation.checks import MAX_LOGIT_ERROR, agrees_in_kl, agrees_in_snr, logits_match, no_problems
 from pteline.evaluation.gates import judge
-from pteline.evaluation.ladder import long_prompt
+from pteline.evaluation.ladder import compare, float32_error, long_prompt, reference_logits
 from pteline.evaluation.measurements import Measurements
 from pteline.evaluation.metrics import Scorer, Window
+from pteline.evaluation.reference import reference_states
 from pteline.quant.recipe import Gates
-from tiny import snr_db
+from tiny import edit_tensors, load_model, random_tokens, save_tiny, snr_db
 
 GATES = Gates(max_kl=0.2, max_ppl_ratio=1.2)
 BROKEN = no_problems("any", ["it broke"], "fine")
@@ -112,3 +114,18 @@ def test_the_long_prompt_fits_the_context_and_crosses_a_chunk_whenever_it_can(co
 def test_a_file_above_its_size_limit_is_rejected():
     large = measurements(program__size_bytes=1001)
     assert (judge(large, GATES, max_bytes=1001).cause, judge(large, GATES, max_bytes=1000).cause) == (None, "size")
+
+
+@pytest.mark.parametrize("model_type", ["granite", "gpt_neox"])
+def test_logits_are_held_no_closer_to_transformers_than_its_float32_is_to_its_float64(model_type, tmp_path):
+    save_tiny(tmp_path, model_type=model_type, **({"residual_multiplier": 0.22} if model_type == "granite" else {}))
+    edit_tensors(tmp_path / "model.safetensors", lambda t: [t[k].mul_(1e4) for k in t if "head" in k or "_out." in k])
+    checkpoint, window = read_checkpoint(tmp_path), Window(tokens := random_tokens(40), 0)
+    with torch.no_grad():
+        expected = reference_logits(checkpoint, reference_states(checkpoint, [tokens]), [window])
+        exact = load_model(tmp_path).double()(torch.tensor([tokens])).logits[0, :-1]
+        near, far = (compare(expected, lambda n, by=by: expected(n) + by, [window]) for by in (0.0, 0.5))
+        measured = float32_error(checkpoint, [window], expected, far)
+        assert float32_error(checkpoint, [window], expected, near) == 0
+    assert MAX_LOGIT_ERROR < measured == pytest.approx(float((exact - expected(0)).abs().max()), rel=0.5)
+    assert not logits_match("float_parity", "transformers", far, "checkpoint", measured).passed

@@ -3,6 +3,7 @@
 from pteline.evaluation.measurements import Check, Score
 
 MAX_LOGIT_ERROR = 1e-3
+_LOGIT_CEILING = 0.25  # however badly a model is conditioned; Pythia needs about 0.1
 MIN_SNR_DB = 30.0
 # A last-bit difference flips a few activation roundings, and those flip more, until the .pte and the simulation
 # round independently. Two independent roundings are twice as far apart as one is from none; this is double that.
@@ -17,7 +18,7 @@ def at_most(name: str, what: str, value: float, limit: float, cause: str) -> Che
 
 def logit_limit(float32_error: float) -> float:
     """`float32_error` is how far transformers in float32 is from itself in float64. Nothing can be held closer."""
-    return max(MAX_LOGIT_ERROR, ROUNDING_MARGIN * float32_error)
+    return min(max(MAX_LOGIT_ERROR, ROUNDING_MARGIN * float32_error), _LOGIT_CEILING)
 
 
 def logits_match(name: str, other: str, score: Score, cause: str, float32_error: float = 0.0) -> Check:

@@ -11,14 +11,21 @@ from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.checkpoint.weights import weights_in
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
-from pteline.evaluation.checks import MAX_LOGIT_ERROR, ROUNDING_MARGIN, agrees_in_kl, in_stock_runner, no_problems
-from pteline.evaluation.ladder import LogitsOf, compare, graph_logits, long_prompt, reference_logits, streamed
+from pteline.evaluation.checks import agrees_in_kl, in_stock_runner, no_problems
+from pteline.evaluation.ladder import (
+    LogitsOf,
+    compare,
+    float32_error,
+    graph_logits,
+    long_prompt,
+    reference_logits,
+    streamed,
+)
 from pteline.evaluation.measurements import Answer, Check, Measurements
 from pteline.evaluation.metrics import Scorer, Window, session_logits
 from pteline.evaluation.paged_checks import batched_against_alone
 from pteline.evaluation.reference import read_reference
 from pteline.evaluation.text_check import tokenizer_check
-from pteline.evaluation.whole_reference import float32_error
 from pteline.model.decoder import Parts
 from pteline.model.graph import GRAPH_FILE, Graph
 from pteline.process.progress import report_progress
@@ -55,8 +62,7 @@ def measure_on_host(
         logits_of(Parts(spec, weights_in(traced) if traced else checkpoint.weights()), traced, windows),
         windows,
     )
-    is_doubtful = traced and ROUNDING_MARGIN * float_score.max_logit_error > MAX_LOGIT_ERROR
-    own_error = float32_error(checkpoint, windows, expected) if is_doubtful else 0.0
+    own_error = float32_error(checkpoint, windows, expected, float_score)
     agrees = partial(agrees_in_kl, float32_error=own_error)
     parts = SimulatedParts(spec, quantized)
     simulation = logits_of(parts, quantized, everything)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from pteline.checkpoint.reader import Checkpoint
+from pteline.evaluation.checks import MAX_LOGIT_ERROR, ROUNDING_MARGIN
 from pteline.evaluation.measurements import Score
 from pteline.evaluation.metrics import Scorer, Window
-from pteline.evaluation.reference import reference_head
+from pteline.evaluation.reference import reference_head, reference_states
 from pteline.model.decoder import Head, Parts, final_residuals
 from pteline.model.graph import AttentionShape, Graph
 from pteline.model.graph_runner import GraphRunner, window_inputs
@@ -51,6 +52,18 @@ def compare(expected: LogitsOf, actual: LogitsOf, windows: list[Window]) -> Scor
     for index, window in enumerate(windows):
         scorer.add(expected(index), actual(index), window.targets)
     return scorer.score()
+
+
+def float32_error(checkpoint: Checkpoint, windows: list[Window], in_float32: LogitsOf, float_graph: Score) -> float:
+    """Return the most that a scored logit of transformers moves in float64, or 0 where that could decide nothing.
+
+    A traced graph is simulated with other rounding than it is run, so it is in doubt sooner.
+    """
+    if (ROUNDING_MARGIN if checkpoint.spec.traced else 1) * float_graph.max_logit_error <= MAX_LOGIT_ERROR:
+        return 0.0
+    states = reference_states(checkpoint, [window.tokens for window in windows], dtype=torch.float64)
+    head = reference_head(checkpoint, torch.float64)
+    return max(float((head(states[n][w.scored]) - in_float32(n)).abs().max()) for n, w in enumerate(windows))
 
 
 def repeated(windows: list[list[int]], length: int) -> list[int]:

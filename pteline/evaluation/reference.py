@@ -25,11 +25,12 @@ def reference_states(
     windows: list[list[int]],
     on_layer: Callable[[int, int], None] = lambda done, total: None,
     rows: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> list[Tensor]:
     """For each window, the head's input [tokens, hidden]: far smaller than the logits that follow from it."""
     if checkpoint.spec.traced:
-        return WholeModel(checkpoint).states(windows, on_layer)
-    model = _streamed_model(checkpoint, on_layer)
+        return WholeModel(checkpoint, dtype).states(windows, on_layer)
+    model = _streamed_model(checkpoint, on_layer, dtype)
     # Padding at the end cannot reach earlier positions.
     longest = max(map(len, windows))
     batch = torch.tensor([window + [0] * (longest - len(window)) for window in windows])
@@ -71,7 +72,11 @@ def greedy_answers(
     return answers
 
 
-def _streamed_model(checkpoint: Checkpoint, on_layer: Callable[[int, int], None] = lambda done, total: None) -> Any:
+def _streamed_model(
+    checkpoint: Checkpoint,
+    on_layer: Callable[[int, int], None] = lambda done, total: None,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
     from transformers import AutoModel
 
     config = transformers_config(checkpoint.config | {"pad_token_id": None})
@@ -85,20 +90,20 @@ def _streamed_model(checkpoint: Checkpoint, on_layer: Callable[[int, int], None]
     if hasattr(model.embed_tokens, "embed_scale"):
         model.embed_tokens.embed_scale = torch.tensor(model.embed_tokens.scalar_embed_scale)
     weights = checkpoint.their_weights()
-    stream(model.embed_tokens, weights, "model.embed_tokens.")
-    stream(model.norm, weights, "model.norm.")
+    stream(model.embed_tokens, weights, "model.embed_tokens.", dtype)
+    stream(model.norm, weights, "model.norm.", dtype)
     for index, layer in enumerate(model.layers):
-        stream(layer, weights, f"model.layers.{index}.")
+        stream(layer, weights, f"model.layers.{index}.", dtype)
         layer.register_forward_hook(lambda *_, done=index + 1: on_layer(done, len(model.layers)))
     return model
 
 
-def stream(module: nn.Module, weights: Weights, prefix: str) -> None:
+def stream(module: nn.Module, weights: Weights, prefix: str, dtype: torch.dtype = torch.float32) -> None:
     """From now on the module has its weights only while it runs."""
     empty = module.state_dict()
 
     def load(*_: Any) -> None:
-        module.load_state_dict({name: weights[prefix + name].float() for name in empty}, assign=True)
+        module.load_state_dict({name: weights[prefix + name].to(dtype) for name in empty}, assign=True)
 
     def unload(*_: Any) -> None:
         module.load_state_dict(empty, assign=True)
@@ -113,9 +118,9 @@ def read_reference(folder: Path) -> tuple[list[list[int]], list[Tensor]]:
     return windows, [states[str(index)] for index in range(len(windows))]
 
 
-def reference_head(checkpoint: Checkpoint) -> Callable[[Tensor], Tensor]:
+def reference_head(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Callable[[Tensor], Tensor]:
     if checkpoint.spec.traced:
-        return WholeModel(checkpoint).head
-    spec, head = checkpoint.spec, Linear(checkpoint.their_weights()[THEIR_HEAD].float())
+        return WholeModel(checkpoint, dtype).head
+    spec, head = checkpoint.spec, Linear(checkpoint.their_weights()[THEIR_HEAD].to(dtype))
     cap = SoftCap(spec.final_logit_softcapping) if spec.final_logit_softcapping else nn.Identity()
     return lambda states: cap(head(states) / spec.logits_scaling)

@@ -6,19 +6,11 @@ import torch
 from torch import Tensor
 
 from pteline.checkpoint.reader import Checkpoint
-from pteline.evaluation.metrics import Window
-
-
-def float32_error(checkpoint: Checkpoint, windows: Sequence[Window], in_float32: Callable[[int], Tensor]) -> float:
-    """The most that a scored logit of transformers moves when it computes in float64."""
-    model = checkpoint.their_model().double()
-    exact = (model(torch.tensor([window.tokens]), use_cache=False).logits[0, window.scored] for window in windows)
-    return max(float((logits - in_float32(index)).abs().max()) for index, logits in enumerate(exact))
 
 
 class WholeModel:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model, self._tokenizer = checkpoint.their_model(), checkpoint.tokenizer()
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> None:
+        self._model, self._tokenizer = checkpoint.their_model().to(dtype), checkpoint.tokenizer()
 
     def states(self, windows: list[list[int]], on_window: Callable[[int, int], None]) -> list[Tensor]:
         """The head's inputs."""

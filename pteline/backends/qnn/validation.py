@@ -15,7 +15,7 @@ from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.checkpoint.reader import Checkpoint
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
 from pteline.evaluation.checks import agrees_in_snr, no_problems
-from pteline.evaluation.ladder import LogitsOf, compare, reference_logits, streamed
+from pteline.evaluation.ladder import LogitsOf, compare, float32_error, reference_logits, streamed
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements
 from pteline.evaluation.metrics import Window, difference
 from pteline.evaluation.reference import read_reference
@@ -55,6 +55,7 @@ def measure(
     expected = reference_logits(checkpoint, states, windows)
     float_score = compare(expected, streamed(Parts(spec, checkpoint.weights()), windows), windows)
     simulation = compare(expected, simulated_logits(spec, quantized, windows), windows)
+    own_error = float32_error(checkpoint, windows, expected, float_score)
     del expected
     report_progress(1, 4)
 
@@ -74,6 +75,7 @@ def measure(
     story = FloatAnswers.read(reference / ANSWERS_FILE).answers[STORY_PROMPT].tokens
     Measurements(
         float_graph=float_score,
+        float32_error=own_error,
         simulation=simulation,
         host=None,
         build_checks=checks + _emulator_checks(seen, spec, quantized),
