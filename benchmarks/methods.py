@@ -9,7 +9,7 @@ import torch
 
 from measuring import CONFIG, MODEL, new_folder_parser, parsed
 from pteline.config import load_config
-from pteline.evaluation.ladder import compare, streamed
+from pteline.evaluation.ladder import compare, logits_of
 from pteline.evaluation.subject import float_logits
 from pteline.evaluation.yardstick import yardstick_windows
 from pteline.model.spec import EMBEDDING_MIX, HEAD_COMMON, HEAD_MIX
@@ -79,7 +79,7 @@ def main() -> None:
         quantize(out, checkpoint, encodings, methods, statistics)
         seconds, parts = time.process_time() - started, SimulatedParts(checkpoint.spec, out)
         with torch.no_grad():
-            scores = [compare(expected, streamed(parts, windows), windows) for windows, expected in exams]
+            scores = [compare(expected, logits_of(parts, None, windows), windows) for windows, expected in exams]
         losses = " | ".join(f"{score.kl:.3f} ± {score.kl_standard_error:.3f}" for score in scores)
         size = budget.file_bytes(checkpoint.spec, encodings) / 1e6
         print(f"| {name} | {size:.1f} | {losses} | {seconds:.0f} |", flush=True)

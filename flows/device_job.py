@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
+from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
-from pteline.device.agreement import SCRIPT_FILE, Script
 from pteline.device.options import Benchmark
-from pteline.device.orders import File, Need, Order
+from pteline.device.orders import SCRIPT_FILE, File, Need, Order, Script
 from pteline.device.readings import LabReport
 from pteline.device.results import RESULTS_FILE, DeviceResults, result_of
 from pteline.errors import LabError
+from pteline.evaluation.device_answers import judge_trials
 from pteline.evaluation.gates import judge
-from pteline.evaluation.measurements import MEASUREMENTS_FILE, Measurements
+from pteline.evaluation.measurements import MEASUREMENTS_FILE, Measurements, Simulation, Subject
+from pteline.evaluation.parity import near_tie
 from pteline.lab.config import LabConfig
 from pteline.lab.host import host_offer, run_on_host
 from pteline.quant.recipe import Gates
@@ -22,19 +24,26 @@ NO_SERVER = "labs are reached through a Prefect server, and PREFECT_API_URL name
 def run_on_device(
     out: Path,
     title: str,
+    checkpoint: Checkpoint,
     need: Need,
     benchmark: Benchmark,
     labels: list[str],
     models: list[Path],
     script: Path,
     reference: Path,
+    quantized: Path,
+    simulate: str | None,
+    context: int,
     remote: str,
     has_server: bool,
     gates: Gates,
     measured: Path | None = None,
     machine: str = "",
 ) -> None:
-    """`machine` only keeps one host's times from being reused on another."""
+    """Where the host only emulates the file, `simulate` scores the answers in its place.
+
+    `machine` only keeps one host's times from being reused on another.
+    """
     written = Script.read(script / SCRIPT_FILE)
     paths = [reference / TOKENIZER_FILE, *(folder / MODEL_FILE for folder in models)]
     tokenizer, *built = described = [File.of(path) for path in paths]
@@ -48,7 +57,8 @@ def run_on_device(
         new_tokens=benchmark.new_tokens or 2,
         repeats=benchmark.repeats,
     )
-    if measured and not judge(Measurements.read(measured / MEASUREMENTS_FILE), gates).passed:
+    ladder = Measurements.read(measured / MEASUREMENTS_FILE) if measured else None
+    if ladder and not judge(ladder, gates).passed:
         report = LabReport(outcome="not_run", message="an earlier rung failed")
     elif need.choice.local:
         report = _here(order, files)
@@ -58,7 +68,13 @@ def run_on_device(
         from pteline.flows.dispatch import dispatch
 
         report = dispatch(order, files, remote)
-    results = {label: result_of(report, label, written, order.is_emulated, benchmark.note) for label in labels}
+    simulation = Simulation(function=simulate, quantized=quantized, context=context) if simulate else None
+    subject, tie = Subject(model=paths[1], simulation=simulation), near_tie(ladder.parity_kl if ladder else 0)
+    agreements = judge_trials(report.trials, order, checkpoint, subject, paths[0], tie)
+    results = {
+        label: result_of(report, label, order.prompts, agreements.get(label), order.is_emulated, benchmark.note)
+        for label in labels
+    }
     DeviceResults(results=results).write(out / RESULTS_FILE)
 
 

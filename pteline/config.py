@@ -83,6 +83,7 @@ class CalibrationConfig(Settings):
 
 class ValidationConfig(DeviceGates):
     data: _DataFiles = Field(default_factory=list)
+    tokens: int | None = Field(default=None, ge=16, le=131072)  # None is the default, with a warning if there is more
     max_kl: PositiveFloat | None = None
     max_ppl_ratio: PositiveFloat | None = None
 

@@ -36,7 +36,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     # OpenVINO crashes in a process that has loaded Qualcomm's libraries before it.
-    items.sort(key=lambda item: item.path.name != "test_openvino.py")
+    items.sort(key=lambda item: "openvino" not in item.nodeid)
 
 
 @pytest.fixture(scope="session")

@@ -52,8 +52,8 @@ model:
 calibration:
   tokens: 1024
 validation:
-  max_kl: 0.5
-  max_ppl_ratio: 1.5
+  max_kl: 0.3
+  max_ppl_ratio: 1.35
 targets:
   cpu:
     backend: xnnpack

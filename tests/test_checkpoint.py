@@ -14,7 +14,7 @@ from pteline.checkpoint.source import ModelSource, absolute_source, fetch
 from pteline.checkpoint.tokenizer_files import in_transformers
 from pteline.cli.app import invoke
 from pteline.errors import InputError
-from pteline.evaluation.ladder import streamed
+from pteline.evaluation.ladder import logits_of
 from pteline.evaluation.metrics import Window
 from pteline.evaluation.reference import reference_states
 from pteline.model.decoder import Parts
@@ -250,7 +250,7 @@ def test_gemma_3_with_its_vision_tower_gives_its_text_model(adapter, tmp_path):
         ModelSource(source=str(tmp_path / "base"), adapter=str(tmp_path / "lora") if adapter else None)
     )
     tokens = random_tokens(24)
-    actual = streamed(Parts(ours.spec, ours.weights()), [Window([*tokens, 0], 0)])(0)
+    actual = logits_of(Parts(ours.spec, ours.weights()), None, [Window([*tokens, 0], 0)])(0)
     assert (actual - theirs(input_ids=torch.tensor([tokens])).logits[0]).abs().max() < 1e-3
     assert ["Only the text model of this gemma3" in warning for warning in ours.warnings] == [True]
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from pteline.checkpoint.reader import read_checkpoint
+from pteline.evaluation.stock_check import text_runner_check
 from pteline.runtime.generation import Sampling, generate
 from pteline.runtime.session import open_session
-from pteline.runtime.stock import stock_runner_problem
 from pteline.store.releases import find_bundle
 from tiny import edit_tensors, transformers_logits
 
@@ -46,7 +46,9 @@ def test_sampling_streams_its_text_follows_its_seed_and_stops_at_a_stop_token(fi
 def test_the_stock_runner_check_notices_a_tokenizer_that_it_cannot_read(first_run, tmp_path):
     model = find_bundle(first_run.releases).folder / "model.pte"
     (tmp_path / "tokenizer.json").write_text("{}")
-    assert "tokenizer.json" in stock_runner_problem(model, tmp_path / "tokenizer.json", open_session(model), [])
+    checkpoint = first_run.request().checkpoint
+    check = text_runner_check(checkpoint, model, tmp_path / "tokenizer.json", open_session(model), [5, 6], 1.0)
+    assert not check.passed and "tokenizer.json" in check.detail
 
 
 def test_eval_scores_the_second_half_of_each_window_against_transformers(published):

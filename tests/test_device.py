@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from project import NPU_CONFIG, STAGES, reused
-from pteline.device.agreement import Piece, Script, compare
+from pteline.device.agreement import Agreement
 from pteline.device.options import DeviceGates
 from pteline.device.orders import Offer, Prompt
-from pteline.device.readings import LabReport, Reading, Trial, token_bytes
+from pteline.device.readings import LabReport, Reading, Trial
 from pteline.device.results import DeviceResults, result_of
 from pteline.device.tuning import Setting, choose
 from pteline.errors import InputError
@@ -18,39 +18,17 @@ from pteline.evaluation.device_rung import device_rung, device_warnings
 PHONE = Offer(lab="one", serial="A1", identity="A1")
 
 
-def steps(*choices):
-    return [[Piece(token=len(text), text=text.hex()) for text in step] for step in choices]
-
-
-def reading(answer=b"a", form="bytes", prompt=0, ttft_ms=50, decode_ms=100):
+def reading(prompt=0, ttft_ms=50, decode_ms=100):
     times = {"load_ms": 1, "ttft_ms": ttft_ms, "decode_ms": decode_ms}
-    return Reading(prompt=prompt, decoded=4, form=form, answer=answer.hex(), **times)
+    return Reading(prompt=prompt, decoded=4, form="bytes", answer="", **times)
 
 
-def result(*readings, is_emulated=False, failure=None):
+def result(*readings, is_emulated=False, failure=None, shortfall=0):
     prompts = [Prompt(text="", tokens=[0] * length, is_timed=length > 1) for length in (10, 1)]
     report = LabReport(outcome="ran", device=PHONE, trials={"m": Trial(readings=readings, failure=failure)})
-    return result_of(report, "m", Script(prompts=prompts, expected=[steps([b"a", b"b"])] * 2), is_emulated, "")
-
-
-@pytest.mark.parametrize(
-    ("answer", "form", "same", "is_sound"),
-    [
-        (b" the\xc3 cat and on", "bytes", 3, True),
-        (b" the cat\n", "printed", 3, True),
-        (b" the cat", "bytes", 1, False),
-        (b" the\xc3 dog, whatever follows", "bytes", 2, True),
-        (b" there is", "bytes", 0, True),
-        (b" the\xc3 cow", "bytes", 2, False),
-        (b" the\xc3", "bytes", 2, True),
-        (b"", "bytes", 0, False),
-        (token_bytes([4, 1, 4]), "tokens", 3, True),
-        (token_bytes([4, 2, 4]), "tokens", 1, False),
-    ],
-)
-def test_an_answer_may_leave_the_hosts_only_at_a_near_tie(answer, form, same, is_sound):
-    found = compare(steps([b" the", b" there"], [b"\xc3"], [b" cat", b" dog", b""]), reading(answer, form))
-    assert (found.tokens, found.problem is None) == (same, is_sound)
+    problem = "it strayed" if shortfall > 1 else None
+    agreement = Agreement(tokens=5, same=4, shortfall=shortfall, limit=1, last_position=13, problem=problem)
+    return result_of(report, "m", prompts, None if failure else agreement, is_emulated, "")
 
 
 def test_the_figures_leave_out_the_warm_up_and_an_emulators_times():
@@ -68,7 +46,7 @@ def test_the_figures_leave_out_the_warm_up_and_an_emulators_times():
 
 
 def unrun(outcome):
-    return result_of(LabReport(outcome=outcome, message="why"), "m", None, False, "")
+    return result_of(LabReport(outcome=outcome, message="why"), "m", [], None, False, "")
 
 
 @pytest.mark.parametrize(
@@ -77,8 +55,7 @@ def unrun(outcome):
         (result(reading()), {"max_ttft_ms": 50, "min_decode_tps": 40, "require_device": True}, "passed", None),
         (result(reading()), {"max_ttft_ms": 49}, "failed", "speed"),
         (result(reading()), {"min_decode_tps": 41}, "failed", "speed"),
-        (result(reading(), reading(b"z")), {}, "failed", "device"),
-        (result(reading(b"b")), {}, "failed", "device"),
+        (result(reading(), shortfall=2), {}, "failed", "device"),
         (result(failure="it crashed"), {}, "failed", "device"),
         (unrun("lab_failed"), {"require_device": True}, "not run", "lab"),
         (unrun("not_run"), {"require_device": True}, "not run", "no_device"),
@@ -148,6 +125,8 @@ def test_tune_times_each_chunk_here_and_a_run_builds_on_the_winner(published):
     assert manifest["config"]["targets"]["cpu"]["prefill_ar_len"] == tuned["best"]["prefill_ar_len"]
     assert target["device"]["outcome"] == "measured" and target["device"]["speeds"][0]["prompt_tokens"] == 32
     report = Path(target["report"]).read_text()
+    assert "48 of 48 greedy tokens are the host" in report
+    assert "this machine" in target["runs"][0]["ran_on"][-1]
     assert "Measured: on this machine" in report and "The prefill length" in report
     assert all(stage["cached"] for stage in published.plan("--set", "publish.all_or_nothing=true")["stages"].values())
 

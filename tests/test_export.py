@@ -79,7 +79,7 @@ def test_export_builds_answers_and_saves_a_config_that_means_the_same(tmp_path):
     arguments = (
         *shlex.split(building),
         "--set",
-        "validation={max_kl: 9, max_ppl_ratio: 99}",
+        "validation={max_kl: 0.3, max_ppl_ratio: 1.35}",
         "-a",
         "out",
         "-s",

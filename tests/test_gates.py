@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -7,17 +8,31 @@ from hypothesis import strategies as st
 from scipy.stats import sem
 from torch.nn import functional
 
+from pteline.backends.qnn.spot_check import plan_calls
 from pteline.checkpoint.reader import read_checkpoint
-from pteline.evaluation.checks import MAX_LOGIT_ERROR, agrees_in_kl, agrees_in_snr, logits_match, no_problems
+from pteline.evaluation.checks import LOGIT_CEILING, MAX_LOGIT_ERROR, logits_match, no_problems, tensors_match
 from pteline.evaluation.gates import judge
-from pteline.evaluation.ladder import compare, float32_error, long_prompt, reference_logits
+from pteline.evaluation.host_ladder import probe_positions
+from pteline.evaluation.ladder import compare, float32_error, reference_logits
 from pteline.evaluation.measurements import Measurements
 from pteline.evaluation.metrics import Scorer, Window
+from pteline.evaluation.parity import KL_CEILING, Parity
 from pteline.evaluation.reference import reference_states
+from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.recipe import Gates
 from tiny import edit_tensors, load_model, random_tokens, save_tiny, snr_db
 
 GATES = Gates(max_kl=0.2, max_ppl_ratio=1.2)
+SCORE = {"tokens": 9, "kl_standard_error": 0, "perplexity": 11, "reference_perplexity": 10, "top1": 0.9}
+SCORE |= {"ppl_ratio": 1.1, "max_logit_error": 2, "max_logit": 20, "snr_db": 25}
+WEIGHTS = {"head": WeightEncoding(bits=8)}
+ENCODINGS = {
+    "weights only": Encodings(weights=WEIGHTS),
+    "dynamic": Encodings().with_weights(WEIGHTS),
+    "uint16": Encodings(weights=WEIGHTS, arithmetic="uint16"),
+    "uint8": Encodings(weights=WEIGHTS, arithmetic="uint8"),
+    "float16": Encodings(arithmetic="float16"),
+}
 BROKEN = no_problems("any", ["it broke"], "fine")
 
 
@@ -25,8 +40,7 @@ def measurements(**changes):
     """Good figures, with changes such as host__kl=0.3."""
 
     def score(kl, error):
-        plain = {"tokens": 9, "kl_standard_error": 0, "perplexity": 11, "reference_perplexity": 10, "top1": 0.9}
-        return plain | {"kl": kl, "ppl_ratio": 1.1, "max_logit_error": error, "max_logit": 20, "snr_db": 25}
+        return SCORE | {"kl": kl, "max_logit_error": error}
 
     content = {
         "float_graph": score(0, 1e-5),
@@ -60,6 +74,8 @@ def test_good_figures_pass_and_the_device_is_not_run():
         ({"simulation__ppl_ratio": math.inf}, "quantize", "max_ppl_ratio"),
         ({"host__kl": 0.21}, "quantize", "the .pte on the host: KL to the float model"),
         ({"host__kl": 3, "build_checks": [BROKEN]}, "lower", "on the host: it broke"),
+        ({"context_end": SCORE | {"kl": 0.41}}, "quantize", "at the end of the context"),
+        ({"host": None, "excess": {"kl": 0.11, "tokens": 9, "last_position": 9}}, "quantize", "the emulator adds"),
         ({"host": None, "build_checks": [BROKEN]}, "lower", "on the emulator: it broke"),
     ],
 )
@@ -69,12 +85,33 @@ def test_the_first_rung_to_fail_names_the_cause(changes, cause, words):
     assert words in verdict.message
 
 
-def test_a_file_may_differ_from_its_simulation_only_by_what_rounding_explains():
-    score = measurements().host  # KL 0.1, logits off by 2, 25 dB
-    assert [agrees_in_kl("", "", score, noise).passed for noise in (0.03, 0.02, None)] == [True, False, False]
-    assert [agrees_in_snr("", "", score, noise).passed for noise in (30, 32, math.inf)] == [True, False, False]
-    assert agrees_in_snr("", "", score.model_copy(update={"snr_db": 30}), math.inf).passed
-    assert not agrees_in_snr("", "", score.model_copy(update={"snr_db": math.nan}), 0).passed
+def parity_of(kind, rounding_kl, fault_kl, float32_error=0.0):
+    """File and simulation round independently. Noise of variance v moves many logits by KL v / 2."""
+    exact, *noises = torch.randn(4, 64, 512, generator=torch.Generator().manual_seed(0))
+    simulated, rounded = (exact + (2 * rounding_kl) ** 0.5 * noise for noise in noises[:2])
+    actual = rounded + (2 * fault_kl) ** 0.5 * noises[2]
+    return Parity(ENCODINGS[kind], rounding_kl, float32_error).check("", "", simulated, actual, 9, lambda: exact)
+
+
+@given(st.sampled_from(list(ENCODINGS)), st.floats(0, 10), st.floats(0, 1e6))
+def test_no_model_moves_a_limit_past_its_ceiling(kind, rounding_kl, float32_error):
+    check = parity_of(kind, rounding_kl, 0, float32_error)
+    assert check.unit == "kl" and check.limit <= KL_CEILING < 0.05
+    assert logits_match("", "", measurements().host, "", float32_error).limit <= LOGIT_CEILING
+    assert not tensors_match("", "", 9, -rounding_kl).passed
+
+
+@pytest.mark.parametrize(
+    ("kind", "rounding_kl"),
+    [("weights only", 0), ("dynamic", 1e-4), ("dynamic", 0.008), ("dynamic", 0.1), ("uint16", 0.01), ("uint8", 0.03)],
+)
+def test_rounding_passes_and_a_fault_of_kl_005_on_top_of_it_does_not(kind, rounding_kl):
+    assert [parity_of(kind, rounding_kl, fault).passed for fault in (0, 0.05, math.nan)] == [True, False, False]
+
+
+def test_rounding_too_loud_to_prove_anything_is_the_recipes_fault():
+    check = parity_of("uint8", 1.0, 0)
+    assert (check.passed, check.cause) == (False, "quantize")
 
 
 def test_scores_agree_with_torchs_own_losses():
@@ -98,17 +135,29 @@ def test_scores_agree_with_torchs_own_losses():
 
 def test_a_window_of_512_scores_positions_256_to_510():
     window = Window.second_half(list(range(512)))
-    assert window.tokens[window.scored] == list(range(256, 511))
+    assert window.scored == list(range(256, 511))
     assert window.targets == list(range(257, 512))
 
 
-@given(st.integers(8, 300), st.data())
-def test_the_long_prompt_fits_the_context_and_crosses_a_chunk_whenever_it_can(context, data):
-    chunk = data.draw(st.integers(1, context))
-    window = long_prompt([[1, 2, 3]], chunk, context)
-    assert len(window.tokens) - 1 <= context
-    assert window.targets
-    assert window.first + 1 > chunk or chunk == context
+@given(st.integers(8, 9000))
+def test_the_host_reads_prefill_and_decode_up_to_the_last_position(context):
+    opening, ending = probe_positions(context)
+    assert all(after - before > 1 for before, after in pairwise([-1, *opening])) and opening[-1] < context
+    gaps = [after - before for before, after in pairwise([-1, *ending])]
+    assert min(gaps[::2]) > 1 and set(gaps[1::2]) == {1} and ending[-1] == context - 1
+    assert context < 512 or min(len(opening), len(ending) // 2) >= 48
+
+
+@given(st.integers(8, 9000), st.sampled_from([1e5, 1e8, 8e9]), st.data())
+def test_the_emulator_runs_both_methods_at_both_ends_for_a_model_of_any_size(context, parameters, data):
+    chunk = data.draw(st.none() | st.integers(1, context))
+    calls = plan_calls(context, chunk, parameters, 2)
+    decoded, prefilled = ({p for c in calls if c.is_prefill == kind for p in c.positions} for kind in (False, True))
+    assert max(decoded) == context - 1 and min(decoded) <= 2 and (len(decoded) >= 12 or context < 32)
+    for call in (call for call in calls if call.is_prefill):
+        assert len(call.positions) == chunk and max(s.start for s in call.stretches) <= context - chunk
+    if chunk:
+        assert min(prefilled) == 0 and max(prefilled) >= max(context - chunk, context // 2) and decoded & prefilled
 
 
 def test_a_file_above_its_size_limit_is_rejected():

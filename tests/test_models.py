@@ -49,7 +49,6 @@ def case(row, tmp_path):
         "name": "tiny",
         "model": {"source": "./checkpoint"} | model,
         "calibration": {"tokens": 1024},
-        "validation": {"max_kl": 9, "max_ppl_ratio": 99},
         "targets": {"cpu": TARGETS["cpu"]},
     }
     (tmp_path / "pteline.yaml").write_text(json.dumps(config))
@@ -128,7 +127,7 @@ def test_the_least_llama_like_families_pass_every_build_check_when_quantized(row
         case.build(target, gates, *(f"targets.{target}.{option}" for option in options))[gates] / VERDICT_FILE
     )
     assert verdict.passed, verdict.message
-    assert verdict.measurements.quality.kl < 0.15
+    assert 0 < verdict.measurements.quality.kl < 0.15
 
 
 @pytest.mark.parametrize("row", ["gemma3_text"])

@@ -9,7 +9,7 @@ import torch
 from tokenizers import decoders, models, pre_tokenizers
 
 from project import Project, sampled
-from pteline.backends.openvino import genai, validation
+from pteline.backends.openvino import genai
 from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.runtime.program import summarize
@@ -43,12 +43,17 @@ def test_in_float_the_file_and_genai_follow_transformers_through_a_window_and_al
         assert model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].argmax(1).tolist() == answer
 
 
-def test_where_the_delegate_rounds_its_blob_is_checked_in_float32(tmp_path, monkeypatch):
-    monkeypatch.setattr(validation, "computes_in_float32", lambda: False)
-    save_traced(tmp_path, "gptj", intel=INTEL | {"quantization": "8w"})
-    verdict = Verdict.read(Project(tmp_path).build_here(GATES)[GATES] / VERDICT_FILE)
-    assert verdict.passed, verdict.message
-    assert 0 < verdict.measurements.host.kl < 0.005 and "16 bits" in verdict.warnings[0]
+def test_where_the_delegate_computes_in_16_bits_the_scores_show_it_and_its_blob_is_checked_in_float32(tmp_path):
+    save_traced(tmp_path, "gptj", intel=INTEL | {"quantization": "none", "max_kl": 0.01, "max_ppl_ratio": 1.02})
+    project, unlimited = Project(tmp_path, "intel"), ("-u", "ONEDNN_MAX_CPU_ISA", "-u", "OV_CPU_MAX_ISA")
+    probe = "from pteline.backends.openvino.library import computes_in_float32; print(computes_in_float32())"
+    if project.call(*unlimited, sys.executable, "-c", probe, program="env").stdout.strip() == "True":
+        pytest.skip("this CPU has no 16-bit arithmetic")
+    project.call(*unlimited, "pteline", "stage", "validate", "pteline.yaml", program="env")
+    verdict = Verdict.read(next(project.workspace.rglob(VERDICT_FILE)))
+    parity = next(check for check in verdict.measurements.build_checks if check.name == "simulation_parity")
+    assert parity.value < 1e-3 < verdict.measurements.host.max_logit_error and "16 bits" in verdict.warnings[0]
+    assert "in float32" in verdict.what_ran
 
 
 def test_a_four_bit_bundle_is_published_and_names_the_cpus_that_it_loads_on(tmp_path):

@@ -12,7 +12,7 @@ from pteline.backends.qnn.assembly import assemble
 from pteline.backends.qnn.audit import audit_encodings
 from pteline.backends.qnn.compiler import compile_options
 from pteline.backends.qnn.lowering import CONTENTS_FILE, LoweredShard, record_graph, write_shard
-from pteline.backends.qnn.simulation import simulate, simulator_of
+from pteline.backends.qnn.simulation import no_rounding, simulate, simulator_of
 from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings
@@ -22,7 +22,7 @@ from pteline.runtime.hybrid import HybridSession
 from pteline.runtime.kv_updaters import UPDATERS, SmartMask
 from pteline.runtime.program import read_flatbuffer, summarize
 from pteline.runtime.session import load_program, static_model
-from tiny import edit_tensors, random_tokens, save_tiny, snr_db, transformers_logits
+from tiny import edit_tensors, kl, random_tokens, save_tiny, snr_db, transformers_logits
 
 pytestmark = needs_npu()
 
@@ -61,21 +61,21 @@ def assembled(npu, built, lowered, out):
     return out / "model.pte"
 
 
-# The least agreement in dB with the simulation and with transformers. Random weights take 4 bits badly.
-FLOORS = {
-    "16a8w": (45, 18),
-    "16a8w_kv8": (27, 18),
-    "16a4w": (25, 3),
-    "16a4w_block": (25, 4),
-    "8a8w": (8, 8),
-    "fp16": (40, 40),
+# The most KL from transformers, and from the simulation. Random weights take 4 bits badly; uniform logits are at 0.7.
+LIMITS = {
+    "16a8w": (0.01, 1e-4),
+    "16a8w_kv8": (0.01, 1e-3),
+    "16a4w": (0.4, 1e-3),
+    "16a4w_block": (0.3, 1e-3),
+    "8a8w": (0.1, 0.1),
+    "fp16": (1e-4, 1e-4),
 }
 
 
 @pytest.mark.parametrize("recipe", BACKENDS["qnn"].recipes)
 def test_every_recipe_runs_on_the_emulator_as_simulated(recipe, npu):
-    chosen = f"targets.npu.quantization={recipe}"
-    built = npu.build_here("validate npu gates", UNSHARED, chosen, "validation={max_kl: 9, max_ppl_ratio: 99}")
+    chosen, (from_float, from_simulation) = f"targets.npu.quantization={recipe}", LIMITS[recipe]
+    built = npu.build_here("validate npu gates", UNSHARED, chosen, f"validation={{max_kl: {from_float}}}")
     verdict = Verdict.read(built["validate npu gates"] / VERDICT_FILE)
     assert verdict.passed, verdict.message
     simulator = simulator_of(npu.request().checkpoint.spec, built[QUANTIZED])
@@ -83,15 +83,42 @@ def test_every_recipe_runs_on_the_emulator_as_simulated(recipe, npu):
         ["layers.1.mlp"],
         7,
     )
-    actual, (simulation_floor, float_floor) = emulated(npu, chosen), FLOORS[recipe]
-    assert snr_db(simulate(simulator, [TOKENS[:40]])(0, slice(None)), actual) > simulation_floor
-    assert snr_db(transformers_logits(npu.folder / "checkpoint", TOKENS[:40]), actual) > float_floor
+    actual = emulated(npu, chosen)
+    assert kl(simulate(simulator, [TOKENS[:40]])(0, slice(None)), actual) < from_simulation
+    assert kl(transformers_logits(npu.folder / "checkpoint", TOKENS[:40]), actual) < from_float
+
+
+def test_the_simulation_loses_as_much_attention_over_a_long_context_as_the_emulators_softmax(tmp_path):
+    save_tiny(tmp_path / "checkpoint", max_position_embeddings=4096)
+    (tmp_path / "pteline.yaml").write_text(NPU_CONFIG)
+    built = Project(tmp_path, "npu").build_here("validate npu gates", UNSHARED, "targets.npu.max_seq_len=4096")
+    checks = Verdict.read(built["validate npu gates"] / VERDICT_FILE).measurements.build_checks
+    assert next(check for check in checks if check.name == "chunked_prefill").value < 3e-5
+
+
+def test_an_8_bit_cache_keeps_quiet_heads_beside_loud_ones(tmp_path):
+    def like_a_trained_model(tensors):
+        for layer in ("model.layers.0.self_attn", "model.layers.1.self_attn"):
+            for reader, width, writer, axis in (("k_proj", 16, "q_proj", 0), ("v_proj", 16, "o_proj", 1)):
+                tensors[f"{layer}.{reader}.weight"][:width] /= 20
+                tensors[f"{layer}.{writer}.weight"].narrow(axis, 0, 2 * width).mul_(20)
+
+    save_tiny(tmp_path / "checkpoint", adds_bos=True)
+    edit_tensors(tmp_path / "checkpoint" / "model.safetensors", like_a_trained_model)
+    (tmp_path / "pteline.yaml").write_text(NPU_CONFIG)
+    project, tokens = Project(tmp_path, "npu"), [0, *TOKENS[:20]]
+    quantized = project.build_here(QUANTIZED, "targets.npu.quantization=16a8w_kv8")[QUANTIZED]
+    exact, rounded = (
+        simulate(simulator_of(project.request().checkpoint.spec, quantized, rounding), [tokens])(0, slice(None))
+        for rounding in (no_rounding, None)
+    )
+    assert snr_db(exact, rounded) > 28
 
 
 def test_a_size_limit_mixes_precisions_and_is_kept(npu):
     recipe = "targets.npu.quantization=16a4w_block"
     limit = f"targets.npu.max_size_mb={npu.request(UNSHARED, recipe).targets[0].file_bytes / 1e6 + 0.06}"
-    built = npu.build_here("validate npu gates", UNSHARED, recipe, limit, "validation={max_kl: 9, max_ppl_ratio: 99}")
+    built = npu.build_here("validate npu gates", UNSHARED, recipe, limit, "validation.max_kl=0.3")
     verdict = Verdict.read(built["validate npu gates"] / VERDICT_FILE)
     assert verdict.passed and "max_size_mb" in verdict.to_json(), verdict.message
     grids = Encodings.read(built[QUANTIZED] / ENCODINGS_FILE).weights

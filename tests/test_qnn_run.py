@@ -9,7 +9,10 @@ import pytest
 
 from bench import QNN_RUNNERS, Bench, order_of
 from project import CONFIG, NPU_CONFIG, STAGES, Project, finish, needs_npu, reused, wait_until
-from pteline.device.agreement import Script, compare
+from pteline.device.orders import Script
+from pteline.evaluation.device_answers import judge_trials
+from pteline.evaluation.measurements import Simulation, Subject
+from pteline.files import file_digest
 from pteline.lab.android import run_on_phone
 from tiny import edit_tensors, save_tiny
 
@@ -38,13 +41,20 @@ def test_the_bundle_says_what_ran_and_what_did_not(npu):
     assert (places["the V cache of layer 1"], places["the edge after shard 1"]) == (4, 4)
     assert described["shared_encodings"]["status"] == "passed"
     assert [rung["status"] for rung in manifest["measurements"]["rungs"]][-2:] == ["passed", "not run"]
-    assert "it ran a twin" in report.read_text() and "share the first 16 of 16 greedy tokens" in report.read_text()
+    assert manifest["measurements"]["rungs"][-2]["title"] == "a twin of the .pte on the emulator"
+    shipped, twin = manifest["measurements"]["runs"]
+    assert (shipped["file"], shipped["sha256"], shipped["ran_on"]) == ("model.pte", manifest["files"]["model.pte"], [])
+    assert twin["sha256"] == file_digest(npu.artifact("validate npu twin-assembly").folder / "model.pte")
+    summary = npu.call("stage", "publish", "pteline.yaml").stdout
+    for text in (report.read_text(), manifest["measurements"]["what_ran"], summary):
+        assert "model.pte itself has not run. Its twin, compiled without shared weights, ran on: Qualcomm" in text
     assert "a call of prefill_forward reads" in report.read_text()
 
 
 def test_the_emulator_agrees_with_the_simulation_and_is_never_timed(npu):
     target = npu.stage("validate", "--set", "targets.npu.device=host")
     assert (target["device"]["outcome"], target["device"]["speeds"]) == ("emulated", [])
+    assert [len(run["ran_on"]) for run in target["runs"]] == [0, 2]
     assert "Not run on a device, so not timed" in Path(target["report"]).read_text()
 
 
@@ -60,9 +70,15 @@ def test_through_adb_the_runner_gives_the_simulations_answer(kind, npu, tmp_path
     files = (built["validate npu twin-assembly"] / "model.pte", built["calibrate reference"] / "tokenizer.json")
     needs = {"runner": request.runner, "tools": request.tool_versions, "prompts": written.prompts[:1], "new_tokens": 4}
     bench.plug("A1")
-    (reading,) = run_on_phone(*order_of(*files, **needs), bench.config(), "A1")["model"].readings
-    assert compare(written.expected[0], reading).problem is None and compare(written.expected[1], reading).problem
-    assert reading.decoded == 3
+    order, by_digest = order_of(*files, **needs)
+    trials = run_on_phone(order, by_digest, bench.config(), "A1")
+    simulation = Simulation(function=request.backend.simulate_function, quantized=built["quantize npu"], context=96)
+    host = (npu.request().checkpoint, Subject(model=files[0], simulation=simulation), files[1], 1.0)
+    right, wrong = (
+        judge_trials(trials, order.model_copy(update={"prompts": [prompt]}), *host)["model"]
+        for prompt in written.prompts[:2]
+    )
+    assert (right.problem, right.tokens, trials["model"].readings[0].decoded) == (None, 4, 3) and wrong.problem
 
 
 def test_generate_and_eval_find_their_stand_ins_or_say_how_to(npu, tmp_path):
@@ -115,7 +131,7 @@ def test_a_file_that_does_not_compute_its_simulation_is_rejected(npu):
     npu.reseal(shard)
     built = npu.build_here("validate npu gates")
     verdict = json.loads((built["validate npu gates"] / "validation.json").read_text())
-    assert verdict["cause"] == "lower" and "the emulator and the simulation agree to" in verdict["message"]
+    assert verdict["cause"] == "lower" and "KL to the simulation in decode" in verdict["message"]
 
 
 def test_without_the_compiler_doctor_and_plan_explain_and_other_targets_run(published):

@@ -11,7 +11,7 @@ from pteline.checkpoint.reader import read_checkpoint
 from pteline.checkpoint.source import fetch
 from pteline.checkpoint.weights import weights_in
 from pteline.data.samples import text_source
-from pteline.evaluation.host_ladder import logits_of
+from pteline.evaluation.ladder import logits_of
 from pteline.evaluation.metrics import Window
 from pteline.model.decoder import Parts
 from pteline.pipeline.jobs.trace import trace_model

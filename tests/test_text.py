@@ -3,6 +3,7 @@ import pytest
 from pteline.checkpoint.reader import read_checkpoint
 from pteline.data.samples import text_source
 from pteline.errors import InputError
+from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.quant.windows import token_windows
 from tiny import save_tiny
 
@@ -41,6 +42,25 @@ def test_the_built_in_texts_share_no_phrase():
 def test_validating_on_the_calibration_text_is_reported(published):
     assert published.stage("validate")["warnings"] == []
     (published.folder / "text.txt").write_text(" ".join(f"Row {number} holds {number**2}." for number in range(40)))
-    same = ("calibration.data=text.txt", "validation={data: text.txt, max_kl: 9, max_ppl_ratio: 9}")
+    same = ("calibration.data=text.txt", "validation={data: text.txt, max_kl: 0.3, max_ppl_ratio: 1.35}")
     report = published.build_here("validate cpu gates", *same)["validate cpu gates"] / "report.html"
     assert "100% of the validation text is in the calibration text" in report.read_text()
+
+
+def test_validation_tokens_sets_how_much_is_scored_and_text_left_out_is_named(published):
+    (published.folder / "long.txt").write_text(" ".join(f"word{number}" for number in range(4000)))
+
+    def request(*keys):
+        return published.request(*(f"validation.{key}" for key in keys))
+
+    def warnings(*keys):
+        return " ".join((asked := request(*keys)).warnings(asked.targets[0]))
+
+    assert "Only 2048 tokens" in warnings("data=long.txt") and "set validation.tokens" in warnings("data=long.txt")
+    assert warnings() == warnings("data=long.txt", "tokens=4096") == ""
+    assert "the text has only" in warnings("data=long.txt", "tokens=100000")
+    assert request().validation_digest == request("tokens=2048").validation_digest
+    assert request().validation_digest != request("tokens=512").validation_digest  # so no margin compares the two
+    built = published.build_here("validate cpu gates", "validation.data=long.txt", "validation.tokens=5120")
+    score = Verdict.read(built["validate cpu gates"] / VERDICT_FILE).measurements.host
+    assert score.tokens == 20 * 31  # the second half of each window, which a context of 64 cuts

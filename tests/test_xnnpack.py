@@ -23,7 +23,7 @@ from pteline.quant.simulation import QuantizedParts, SimulatedParts
 from pteline.runtime.media_contracts import runner_objections
 from pteline.runtime.program import read_flatbuffer, summarize
 from pteline.runtime.session import open_session
-from tiny import random_tokens, save_tiny, snr_db, transformers_logits
+from tiny import kl, random_tokens, save_tiny, snr_db, transformers_logits
 
 MIXED = """
 activations: dynamic8
@@ -147,7 +147,7 @@ def test_a_tied_table_is_stored_once_and_serves_both_ends(recipe, tmp_path):
     session = open_session(model)
     actual = torch.stack([session.feed([token]) for token in tokens])
     assert snr_db(Head(parts)(final_residuals(parts, [tokens])[0]), actual) > 25
-    assert snr_db(transformers_logits(tmp_path / "checkpoint", tokens), actual) > (6 if recipe == "8da4w" else 22)
+    assert kl(transformers_logits(tmp_path / "checkpoint", tokens), actual) < (0.2 if recipe == "8da4w" else 0.005)
 
     if recipe == "8da4w":  # the commonest eighth of the tokens is rounded twice
         floats = Parts(build.spec, RotatedWeights(build.spec, build.checkpoint.weights()))

@@ -13,6 +13,7 @@ from pteline.backends.qnn.graph import Cache, place, run_layers
 from pteline.backends.qnn.simulation import Simulator, no_rounding
 from pteline.data.samples import text_source
 from pteline.model.decoder import Parts
+from pteline.quant.encodings import CacheNorm, Encodings
 from pteline.quant.rotation import RotatedWeights
 from pteline.runtime.hybrid import StaticModel
 
@@ -20,6 +21,7 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+FOUR_BIT_GATES = {"max_kl": 0.3, "max_ppl_ratio": 1.35}
 SHAPE = {
     "vocab_size": 512,
     "hidden_size": 64,
@@ -57,10 +59,12 @@ def randomize(model, norm_mean=1.0):
     return model
 
 
-def save_tiny(folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=False, model_type="llama", **config):
+def save_tiny(
+    folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=False, model_type="llama", seed=0, **config
+):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config)))
     randomize(model, 0.0 if "gemma" in model_type else 1.0).to(dtype).save_pretrained(
         folder, max_shard_size=max_shard_size
@@ -93,11 +97,14 @@ def teach(folder, cues, answer):
 
 
 def write_config(folder, **targets):
+    """Random weights take 4 bits badly, so those get limits of their own. Uniform logits would be at KL 0.7."""
+    for name, target in targets.items():
+        if "4w" in target.get("quantization", "" if target["backend"] == "qnn" else "4w"):
+            targets[name] = target | FOUR_BIT_GATES
     config = {
         "name": "tiny",
         "model": {"source": "./checkpoint"},
         "calibration": {"tokens": 1024},
-        "validation": {"max_kl": 9, "max_ppl_ratio": 99},
         "targets": targets,
     }
     (folder / "pteline.yaml").write_text(json.dumps(config))
@@ -117,7 +124,16 @@ def transformers_logits(folder, tokens):
 def float_npu_model(checkpoint, length, context):
     """The NPU's graphs, in float."""
     spec = checkpoint.spec
-    ops = Simulator(Parts(spec, RotatedWeights(spec, checkpoint.weights())), no_rounding, {"layers.0.mlp": [3, 40]})
+    shape = spec.num_key_value_heads, spec.head_dim
+    scale = (
+        torch.rand(shape[0], shape[1] // 2, generator=torch.Generator().manual_seed(0)).add(0.5).repeat(1, 2).flatten()
+    )
+    key_norm, value_norm = (CacheNorm(center=c.tolist(), scale=scale.tolist()) for c in (scale.log(), scale.cos()))
+    norms = (
+        {} if spec.attn_logit_softcapping else {"layers.1.attn.k_cache": key_norm, "layers.1.attn.v_cache": value_norm}
+    )
+    encodings = Encodings(outliers={"layers.0.mlp": [3, 40]}, cache_norms=norms)
+    ops = Simulator(Parts(spec, RotatedWeights(spec, checkpoint.weights())), no_rounding, encodings)
     layers = spec.num_hidden_layers
 
     def method(inputs):
@@ -128,6 +144,10 @@ def float_npu_model(checkpoint, length, context):
         return [logits[0], *(cache.keys for cache in new), *(cache.values for cache in new)]
 
     return StaticModel(method, method, length, context, layers, spec.num_key_value_heads, spec.head_dim)
+
+
+def kl(expected, actual):
+    return float(torch.nn.functional.kl_div(actual.log_softmax(-1), expected.softmax(-1), reduction="batchmean"))
 
 
 def snr_db(expected, actual):

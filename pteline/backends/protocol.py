@@ -113,7 +113,8 @@ class EncoderJobs:
     quantize: Job
     # Called with `out`, `spec`, `quantized` and the tool versions. The assemble job gets its `out` as `encoder`.
     lower: Job
-    # Called as the measure job is, and with `encoder` and `rotation_seed`. Writes `MediaMeasurements`.
+    # Called as the measure job is, with `media`, `encoder` and `rotation_seed` for `context`.
+    # Writes `MediaMeasurements`.
     measure: Job
     for_assembly: Mapping[str, Any]  # further settings of the assemble job
 
@@ -187,9 +188,9 @@ class Backend(Protocol[Options]):
         """If the host cannot run this build, the nearest one that it can."""
 
     def measure_job(self, options: Options) -> Job:
-        """Called with `out`, `checkpoint`, `reference`, `quantized`, `model` and any `twin`. Writes `Measurements`.
+        """Called with `out`, `checkpoint`, `reference`, `context`, `quantized`, `model` and any `twin`.
 
-        For a traced model, also with `traced`, the folder of its float graph.
+        It writes `Measurements`. `context` is the folder of a `WholeContext`.
         """
 
     def runner(self, options: Options, checkpoint: "Checkpoint") -> Runner:

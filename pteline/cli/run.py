@@ -102,6 +102,8 @@ def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None
                 f"{', in simulation' if metrics.simulated else ''}"
                 + ("" if target.device and target.device.speeds else "; not run on a device")
             )
+        if target.what_ran:
+            terminal.say(f"  {target.what_ran}")
         if target.tuning and target.tuning.best:
             terminal.say(f"  {target.tuning.message}")
         if target.device and target.device.outcome in ("measured", "emulated"):

@@ -11,6 +11,8 @@ from pteline.files import file_digest
 from pteline.records import Record, Stored
 from pteline.store.bundle import EXACT_TOOLS, Runner
 
+SCRIPT_FILE = "script.json"
+
 
 class File(Record):
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -27,6 +29,10 @@ class Prompt(Record):
     text: str
     tokens: list[int]
     is_timed: bool
+
+
+class Script(Stored):
+    prompts: list[Prompt]
 
 
 class Need(Stored):

@@ -3,9 +3,9 @@
 from statistics import fmean, median
 from typing import Literal
 
-from pteline.device.agreement import Script, compare
-from pteline.device.orders import Offer
-from pteline.device.readings import LabReport, Reading, Trial
+from pteline.device.agreement import Agreement
+from pteline.device.orders import Offer, Prompt
+from pteline.device.readings import LabReport, Reading
 from pteline.records import Record, Stored
 
 RESULTS_FILE = "device.json"
@@ -41,6 +41,8 @@ class DeviceResult(Record):
     speeds: list[Speed] = []  # never an emulator's
     note: str = ""
     earlier_failures: list[str] = []
+    agreement: Agreement | None = None
+    is_emulated: bool = False
 
     @property
     def ttft_ms(self) -> float | None:
@@ -61,17 +63,20 @@ class DeviceResults(Stored):
         return any(result.outcome in ("measured", "emulated") for result in self.results.values())
 
 
-def result_of(report: LabReport, label: str, script: Script, is_emulated: bool, note: str) -> DeviceResult:
+def result_of(
+    report: LabReport, label: str, prompts: list[Prompt], agreement: Agreement | None, is_emulated: bool, note: str
+) -> DeviceResult:
+    """`agreement` is None unless the model ran to the end."""
     outcome: Outcome
     speeds: list[Speed] = []
     if report.outcome != "ran":
         outcome, message = report.outcome, report.message
     else:
         trial = report.trials[label]
-        is_sound, message = (False, trial.failure) if trial.failure else _agreement(trial, script)
+        is_sound, message = bool(agreement and not agreement.problem), trial.failure or str(agreement)
         outcome = "model_failed" if not is_sound else "emulated" if is_emulated else "measured"
         message = f"on {'the emulator of ' if is_emulated else ''}{report.device}, {message}"
-        for index, prompt in enumerate(script.prompts):
+        for index, prompt in enumerate(prompts):
             if outcome == "measured" and prompt.is_timed:
                 speeds.append(_speed(len(prompt.tokens), [r for r in trial.readings if r.prompt == index]))
     return DeviceResult(
@@ -81,20 +86,9 @@ def result_of(report: LabReport, label: str, script: Script, is_emulated: bool, 
         speeds=speeds,
         note=note,
         earlier_failures=report.earlier_failures,
+        agreement=agreement,
+        is_emulated=is_emulated,
     )
-
-
-def _agreement(trial: Trial, script: Script) -> tuple[bool, str]:
-    compared = [(reading.prompt, compare(script.expected[reading.prompt], reading)) for reading in trial.readings]
-    for prompt, agreement in compared:
-        if agreement.problem:
-            return False, f"after a prompt of {len(script.prompts[prompt].tokens)} tokens, {agreement.problem}"
-    once = dict(compared).values()
-    same, wanted = sum(agreement.tokens for agreement in once), sum(agreement.of for agreement in once)
-    if wanted and not same:
-        return False, "no answer began as the host's does"
-    rest = "; the rest follow a near tie" if same < wanted else ""
-    return True, f"{same} of {wanted} greedy tokens are the host's{rest}"
 
 
 def _speed(prompt_tokens: int, readings: list[Reading]) -> Speed:

@@ -3,7 +3,7 @@
 from pteline.device.options import DeviceGates
 from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
-from pteline.evaluation.checks import at_most
+from pteline.evaluation.checks import agreement_check, at_least, at_most
 from pteline.evaluation.measurements import Check, Rung
 
 _NOT_RUN = {"lab_failed": "lab", "not_run": "no_device"}  # with the cause under require_device
@@ -31,19 +31,18 @@ def _checks(result: DeviceResult, gates: DeviceGates) -> list[Check]:
     if cause := _NOT_RUN.get(result.outcome):
         detail = f"require_device is set, and {_reason(result)}"
         return [Check(name="require_device", passed=False, detail=detail, cause=cause)] if gates.require_device else []
-    is_sound = result.outcome != "model_failed"
-    checks = [Check(name="device_parity", passed=is_sound, detail=result.message, cause="device")]
+    if result.agreement:
+        checks = [agreement_check("device_parity", result.message, result.agreement, "device")]
+    else:
+        checks = [Check(name="device_parity", passed=False, detail=result.message, cause="device")]
     if result.speeds and gates.max_ttft_ms:
         slowest = max(speed.ttft_ms.median for speed in result.speeds)
         checks.append(
-            at_most("max_ttft_ms", "the first token's time (max_ttft_ms)", slowest, gates.max_ttft_ms, "speed")
+            at_most("max_ttft_ms", "the first token's time (max_ttft_ms)", slowest, gates.max_ttft_ms, "ms", "speed")
         )
     if result.speeds and (least := gates.min_decode_tps):
-        rate = f"{result.decode_tps:.4g}" if result.decode_tps else "unknown, since the model stopped at once"
-        detail = f"the decode rate (min_decode_tps) is {rate}, and must reach {least:.4g}"
-        checks.append(
-            Check(name="min_decode_tps", passed=(result.decode_tps or 0) >= least, detail=detail, cause="speed")
-        )
+        what = "the decode rate (min_decode_tps)" + ("" if result.decode_tps else ", since the model stopped at once,")
+        checks.append(at_least("min_decode_tps", what, result.decode_tps or 0, least, "tokens/s", "speed"))
     return checks
 
 

@@ -1,20 +1,37 @@
 """From measurements to a verdict that names the first rung that fails, and the stage at fault."""
 
+from functools import partial
+
+from pydantic import computed_field
+
 from pteline.device.options import DeviceGates
 from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
 from pteline.evaluation.checks import MAX_LOGIT_ERROR, at_most, logit_limit, logits_match
 from pteline.evaluation.device_rung import device_rung, device_warnings
-from pteline.evaluation.measurements import Check, Measurements, MediaMeasurements, Rung, Score
+from pteline.evaluation.measurements import (
+    TWIN,
+    Check,
+    Excess,
+    FileRun,
+    Measurements,
+    MediaMeasurements,
+    Rung,
+    Score,
+    Unit,
+)
 from pteline.model.encoder_spec import NOUNS
 from pteline.quant.recipe import Gates
 from pteline.records import Stored
+from pteline.store.bundle import MODEL_FILE
 from pteline.store.margins import Baseline
 
 VERDICT_FILE = "validation.json"
 
 _HARMLESS_OVERLAP = 0.1  # a chat template repeats itself
+_CONTEXT_END_MARGIN = 2  # times max_kl: those are few positions, of other text than the limit was chosen on
 
+_UNITS: dict[str, Unit] = {"kl": "kl", "perplexity": "perplexity"}
 _ADVICE = {
     "checkpoint": "pteline computes something else than transformers does for this model; please report it.",
     "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if you accept the loss.",
@@ -40,6 +57,12 @@ class Verdict(Stored):
     warnings: list[str] = []
     device: DeviceResult | None = None
     tuning: Tuning | None = None
+    runs: list[FileRun] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def what_ran(self) -> str:
+        return " ".join(map(str, self.runs))
 
 
 def judge(
@@ -56,13 +79,15 @@ def judge(
 ) -> Verdict:
     device_gates = device_gates or DeviceGates()
     beside_stable = [
-        at_most(limit.key, limit.what, getattr(measured.quality, limit.figure), limit.most, "stable")
+        at_most(
+            limit.key, limit.what, getattr(measured.quality, limit.figure), limit.most, _UNITS[limit.figure], "stable"
+        )
         for limit in (stable.limits() if stable else [])
     ]
     checks = measured.build_checks
     if max_bytes:
         size = measured.program.size_bytes / 1e6
-        checks = [*checks, at_most("max_size_mb", "the size in MB (max_size_mb)", size, max_bytes / 1e6, "size")]
+        checks = [*checks, at_most("max_size_mb", "the size in MB (max_size_mb)", size, max_bytes / 1e6, "MB", "size")]
     parity = [logits_match("float_parity", "transformers", measured.float_graph, "checkpoint", measured.float32_error)]
     if media := measured.media:
         other = f"transformers on answers about {NOUNS[media.medium]}s"
@@ -71,10 +96,7 @@ def judge(
     rungs = [
         Rung(name="transformers", title="transformers in float", status="reference"),
         _rung("float", "our float graph", measured.float_graph, parity),
-        _rung("simulation", "the quantized simulation", measured.simulation, _quality(measured.simulation, gates)),
-        _rung("host", "the .pte on the host", measured.host, checks + _quality(measured.host, gates) + on_text)
-        if measured.host
-        else _rung("host", "the .pte on the emulator", None, checks + on_text),
+        *_text_rungs(measured, gates, checks, on_text),
         *(_media_rungs(media, gates, encoder_max_kl, bool(measured.host), beside_stable) if media else []),
         device_rung(device, device_gates),
     ]
@@ -114,7 +136,45 @@ def judge(
         warnings=warnings,
         device=device,
         tuning=tuning,
+        runs=_with_device(measured.runs, device),
     )
+
+
+def _with_device(runs: list[FileRun], result: DeviceResult | None) -> list[FileRun]:
+    """A real device gets model.pte. A lab's emulator gets the twin, if there is one."""
+    if not (result and result.agreement):
+        return runs
+    file = TWIN if result.is_emulated and any(run.file == TWIN for run in runs) else MODEL_FILE
+    place = f"the emulator of {result.device}" if result.is_emulated else str(result.device)
+    return [run.model_copy(update={"ran_on": [*run.ran_on, place]}) if run.file == file else run for run in runs]
+
+
+def _text_rungs(measured: Measurements, gates: Gates, checks: list[Check], beside_stable: list[Check]) -> list[Rung]:
+    what = f"KL to the float model at the end of the context ({_CONTEXT_END_MARGIN} times max_kl)"
+    end, limit = measured.context_end, _CONTEXT_END_MARGIN * gates.max_kl
+    at_end = [at_most("context_kl", what, end.kl, limit, "kl", "quantize", end.last_position)] if end else []
+    simulated = partial(_rung, "simulation", "the quantized simulation", measured.simulation)
+    if measured.host:
+        on_host = checks + _quality(measured.host, gates) + at_end + beside_stable
+        return [
+            simulated(_quality(measured.simulation, gates)),
+            _rung("host", "the .pte on the host", measured.host, on_host),
+        ]
+    file = "a twin of the .pte" if any(run.file == TWIN for run in measured.runs) else "the .pte"
+    compiled = _with_excess(measured.simulation, measured.excess, gates.max_kl, "quantize")
+    return [
+        simulated(_quality(measured.simulation, gates) + at_end),
+        _rung("host", f"{file} on the emulator", None, checks + compiled + beside_stable),
+    ]
+
+
+def _with_excess(simulation: Score, excess: Excess | None, limit: float, cause: str) -> list[Check]:
+    """The emulator runs too few positions for a score of its own, but at those it can be set beside the simulation."""
+    if excess is None:
+        return []
+    added = f"the {excess.kl:+.2g} that the emulator adds over {excess.tokens} positions"
+    what = f"KL to the float model (max_kl), with {added},"
+    return [at_most("max_kl", what, simulation.kl + excess.kl, limit, "kl", cause, excess.last_position)]
 
 
 def _rung(name: str, title: str, score: Score | None, checks: list[Check]) -> Rung:
@@ -128,7 +188,7 @@ def _media_rungs(
     """An answer is often the float model's own, whose perplexity any change raises. So only KL is gated."""
 
     def within(score: Score, limit: float, cause: str) -> list[Check]:
-        return [at_most("max_kl", "KL to the float model (max_kl)", score.kl, limit, cause)]
+        return [_max_kl(score, limit, cause)]
 
     on, limit = f"on {NOUNS[media.medium]}s", gates.max_kl
     faults = [check for check in media.build_checks if not check.passed]  # a wrong file explains a poor encoder
@@ -147,15 +207,17 @@ def _media_rungs(
             media.whole,
             [check for check in media.build_checks if check.passed]
             + within(media.whole, limit, culprit)
+            + _with_excess(media.whole, media.excess, limit, culprit)
             + beside_stable,
         ),
     ]
 
 
+def _max_kl(score: Score, limit: float, cause: str) -> Check:
+    return at_most("max_kl", "KL to the float model (max_kl)", score.kl, limit, "kl", cause, score.last_position)
+
+
 def _quality(score: Score, gates: Gates) -> list[Check]:
-    return [
-        at_most("max_kl", "KL to the float model (max_kl)", score.kl, gates.max_kl, "quantize"),
-        at_most(
-            "max_ppl_ratio", "the perplexity ratio (max_ppl_ratio)", score.ppl_ratio, gates.max_ppl_ratio, "quantize"
-        ),
-    ]
+    what, limit = "the perplexity ratio (max_ppl_ratio)", gates.max_ppl_ratio
+    ratio = at_most("max_ppl_ratio", what, score.ppl_ratio, limit, "ratio", "quantize", score.last_position)
+    return [_max_kl(score, gates.max_kl, "quantize"), ratio]

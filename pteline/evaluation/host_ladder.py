@@ -1,40 +1,36 @@
 """The ladder for a file that the host runs at full speed, and so is scored on the whole validation text."""
 
-from functools import partial
-from math import ceil
+from functools import cache
+from itertools import accumulate, cycle, takewhile
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
-from pteline.checkpoint.weights import weights_in
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
-from pteline.evaluation.checks import agrees_in_kl, in_stock_runner, no_problems
-from pteline.evaluation.ladder import (
-    LogitsOf,
-    compare,
-    float32_error,
-    graph_logits,
-    long_prompt,
-    reference_logits,
-    streamed,
-)
-from pteline.evaluation.measurements import Answer, Check, Measurements
-from pteline.evaluation.metrics import Scorer, Window, session_logits
-from pteline.evaluation.paged_checks import batched_against_alone
+from pteline.evaluation.checks import no_problems
+from pteline.evaluation.context import WholeContext
+from pteline.evaluation.ladder import logits_of, reference_logits
+from pteline.evaluation.measurements import Answer, Check, FileRun, Measurements
+from pteline.evaluation.metrics import Scorer, Window, difference, session_logits
+from pteline.evaluation.paged_checks import alone_and_batched
+from pteline.evaluation.parity import Parity
 from pteline.evaluation.reference import read_reference
+from pteline.evaluation.stock_check import text_runner_check
 from pteline.evaluation.text_check import tokenizer_check
-from pteline.model.decoder import Parts
-from pteline.model.graph import GRAPH_FILE, Graph
 from pteline.process.progress import report_progress
 from pteline.quant.simulation import QuantizedParts, SimulatedParts
 from pteline.runtime.generation import Sampling, generate
 from pteline.runtime.paged import PagedModel
 from pteline.runtime.program import ProgramSummary, summarize
 from pteline.runtime.session import Session, open_session
-from pteline.runtime.stock import stock_runner_problem
+from pteline.store.bundle import MULTIMODAL_RUNNER, TEXT_RUNNER
+
+_PARITY_WINDOWS = 4  # their logits are held at once
+_OPENING, _ENDING = 160, 144  # tokens of the context that are fed in short calls
 
 
 @torch.no_grad()
@@ -42,88 +38,111 @@ def measure_on_host(
     checkpoint: Checkpoint,
     prefill_ar_len: int,
     reference: Path,
+    context: Path,
     quantized: Path,
     path: Path,
-    traced: Path | None,
     exact: Session | None = None,
 ) -> Measurements:
-    """`traced` has the float graph of a model that has no decoder of ours.
-
-    Where the runtime rounds in ways of its own, `exact` runs the same file without them, and is held to the simulation.
-    """
-    (tokens, states), spec = read_reference(reference), checkpoint.spec
+    """Where the runtime has roundings of its own, `exact` runs the file without them, for the parity checks."""
+    (tokens, states), whole, spec = read_reference(reference), WholeContext.read(context), checkpoint.spec
     session, program = open_session(path), summarize(path)
     # Attention is causal, so a window that is cut to the context still has its reference.
-    windows = [Window.second_half(window[: session.context]) for window in tokens]
-    everything = [*windows, long := long_prompt(tokens, prefill_ar_len, session.context)]
-    expected = reference_logits(checkpoint, states, windows)
-    float_score = compare(
-        expected,
-        logits_of(Parts(spec, weights_in(traced) if traced else checkpoint.weights()), traced, windows),
-        windows,
-    )
-    own_error = float32_error(checkpoint, windows, expected, float_score)
-    agrees = partial(agrees_in_kl, float32_error=own_error)
-    parts = SimulatedParts(spec, quantized)
-    simulation = logits_of(parts, quantized, everything)
-    unrounded = (
-        logits_of(QuantizedParts(spec, quantized), quantized, everything) if parts.encodings.activations else None
-    )
+    text = [Window.second_half(window[: session.context]) for window in tokens]
+    opening, ending = probe_positions(session.context)
+    probe = whole.window([*opening, *ending])
+    windows, parts = [*text, probe], SimulatedParts(spec, quantized)
+    simulation = logits_of(parts, quantized, windows, lambda done, total: report_progress(done, 2 * total))
+    expected = reference_logits(checkpoint, [*states, whole.states], windows)
 
-    simulated, host, parity, rounding, long_parity, long_rounding = (Scorer() for _ in range(6))
-    for index, window in enumerate(everything):
-        report_progress(index + 1, len(everything) + 1)
-        ours, actual = simulation(index), session_logits(session, window)
-        if window is not long:
-            simulated.add(theirs := expected(index), ours, window.targets)
-            host.add(theirs, actual, window.targets)
-        (long_parity if window is long else parity).add(
-            ours, session_logits(exact, window) if exact else actual, window.targets
+    @cache
+    def unrounded(index: int) -> Tensor:
+        return logits_of(QuantizedParts(spec, quantized), quantized, [windows[index]])(0)
+
+    simulated, host, pairs = Scorer(), Scorer(), []
+    for index, window in enumerate(text):
+        report_progress(len(windows) + index, 2 * len(windows))
+        theirs, ours, actual = expected(index), simulation(index), session_logits(session, window)
+        simulated.add_window(theirs, ours, window)
+        host.add_window(theirs, actual, window)
+        if index < _PARITY_WINDOWS:
+            pairs.append((ours, session_logits(exact, window) if exact else actual))
+    rounding_kl = difference(unrounded(0), pairs[0][0]).kl if parts.encodings.activations else 0.0
+    parity = Parity(parts.encodings, rounding_kl, whole.float_parity.float32_error)
+    ours, actual = map(torch.cat, zip(*pairs, strict=True))
+    parity_kl = difference(ours, actual).kl
+    checks = [
+        parity.check(
+            "simulation_parity",
+            "the simulation in decode",
+            ours,
+            actual,
+            max(window.scored[-1] for window in text[:_PARITY_WINDOWS]),
+            lambda: torch.cat([unrounded(index) for index in range(len(pairs))]),
         )
-        if unrounded:
-            (long_rounding if window is long else rounding).add(ours, unrounded(index), window.targets)
-    noise = rounding.score().kl if unrounded else None
-    # Few tokens are scored after the long prompt, so their own rounding noise can be low by chance.
-    long_noise = noise and max(noise, long_rounding.score().kl)
-    prompt = f"a prompt of {long.first + 1} tokens in {ceil((long.first + 1) / prefill_ar_len)} prefill calls"
+    ]
 
-    checks = []
+    def rows_at(positions: list[int], logits: Tensor) -> Tensor:
+        return logits[[probe.scored.index(position) for position in positions]]
+
+    def probed(name: str, what: str, positions: list[int], actual: Tensor) -> Check:
+        ours, other = rows_at(positions, simulation(len(text))), f"the simulation {what}"
+        return parity.check(name, other, ours, actual, positions[-1], lambda: rows_at(positions, unrounded(len(text))))
+
+    at_end = session_logits(session, last := whole.window(ending))
+    context_end = difference(rows_at(ending, expected(len(text))), at_end, ending[-1])
+    at_end, at_start = session_logits(exact, last) if exact else at_end, whole.window(opening)
+    checks += [
+        probed("prefill_parity", "in prefill", opening, session_logits(exact or session, at_start)),
+        probed("chunked_prefill", "in prefill at the end of the context", ending[::2], at_end[::2]),
+        probed("decode_parity", "in decode at the end of the context", ending[1::2], at_end[1::2]),
+        _delegation(program),
+        tokenizer_check(checkpoint.frontend.probes, reference),
+    ]
+    places = ["ExecuTorch's runtime on the host"]
     if isinstance(session, PagedModel):
-        checks = [
-            agrees(
-                "batch_parity",
-                "each conversation alone, in a batch with shared blocks,",
-                batched_against_alone(session, tokens),
-                long_noise,
-            )
-        ]
-    elif not spec.encoder:
-        checks = [
-            in_stock_runner(stock_runner_problem(path, reference / TOKENIZER_FILE, session, checkpoint.tokens.stop_ids))
-        ]
+        checks.append(_batch_parity(parity, session, tokens, quantized, checkpoint))
+    else:
+        places.append(f"the stock {MULTIMODAL_RUNNER if spec.encoder else TEXT_RUNNER} on the host")
+        if not spec.encoder:
+            prompt = whole.tokens[: min(prefill_ar_len + 3, session.context // 2)]
+            tie = parity.near_tie(parity_kl, is_exact=not exact)
+            checks.append(text_runner_check(checkpoint, path, reference / TOKENIZER_FILE, session, prompt, tie))
     return Measurements(
-        float_graph=float_score,
-        float32_error=own_error,
+        float_graph=whole.float_parity.score,
+        float32_error=whole.float_parity.float32_error,
         simulation=simulated.score(),
         host=host.score(),
-        build_checks=[
-            agrees("simulation_parity", "the simulation", parity.score(), noise),
-            agrees("chunked_prefill", f"the simulation after {prompt}", long_parity.score(), long_noise),
-            _delegation(program),
-            tokenizer_check(checkpoint.frontend.probes, reference),
-            *checks,
-        ],
+        context_end=context_end,
+        parity_kl=parity_kl,
+        runs=[FileRun.of(path, places)],
+        build_checks=checks,
         program=program,
         answers=_answers(session, checkpoint.tokenizer(), FloatAnswers.read(reference / ANSWERS_FILE)),
     )
 
 
-def logits_of(parts: Parts, folder: Path | None, windows: list[Window]) -> LogitsOf:
-    return (
-        graph_logits(Graph.read(folder / GRAPH_FILE), parts, windows)
-        if folder and parts.spec.traced
-        else streamed(parts, windows)
-    )
+def probe_positions(context: int) -> tuple[list[int], list[int]]:
+    """Return where to read logits in two conversations, since a call gives only those of its last token.
+
+    The first is all prefill, in calls of several lengths. The second takes whole chunks to near the end of the
+    context, and from there alternates a prefill of two tokens with one decoded token.
+    """
+    opening = takewhile(lambda end: end <= min(_OPENING, context), accumulate(cycle((2, 5, 3, 2, 4))))
+    decoded = range(context - 1, context - 1 - min(_ENDING, context // 2), -3)[::-1]
+    return [end - 1 for end in opening], [position for last in decoded for position in (last - 1, last)]
+
+
+def _batch_parity(
+    parity: Parity, model: PagedModel, text: list[list[int]], quantized: Path, checkpoint: Checkpoint
+) -> Check:
+    windows, alone, batched = alone_and_batched(model, text)
+
+    def unrounded() -> Tensor:
+        rows = logits_of(QuantizedParts(checkpoint.spec, quantized), quantized, windows)
+        return torch.cat([rows(index) for index in range(len(windows))])
+
+    what = "each conversation alone, in a batch with shared blocks"
+    return parity.check("batch_parity", what, alone, batched, windows[0].scored[-1], unrounded)
 
 
 def _delegation(program: ProgramSummary) -> Check:

@@ -3,12 +3,17 @@
 from pathlib import Path
 from typing import Literal
 
+from pteline.files import file_digest
 from pteline.model.encoder_spec import Medium
 from pteline.records import Record, Stored
 from pteline.runtime.program import ProgramSummary
 
 MEASUREMENTS_FILE = "measurements.json"
 MEDIA_MEASUREMENTS_FILE = "media_measurements.json"
+FLOAT_PARITY_FILE = "float_parity.json"
+TWIN = "twin"
+
+Unit = Literal["kl", "logits", "nats", "dB", "ratio", "perplexity", "count", "MB", "ms", "tokens/s", "features"]
 
 
 class Score(Record):
@@ -29,6 +34,15 @@ class Score(Record):
     max_logit_error: float
     max_logit: float
     snr_db: float  # the power of the reference's logits over that of the difference
+    last_position: int | None = None  # the furthest that was scored, counting from 0
+
+
+class Excess(Record):
+    """How much further from transformers an emulator is than the simulation, at the positions that it ran."""
+
+    kl: float
+    tokens: int
+    last_position: int
 
 
 class TaskResult(Record):
@@ -57,6 +71,24 @@ class Check(Record):
     passed: bool
     detail: str
     cause: str  # what is at fault if this is the first check to fail
+    value: float | None = None  # these three unless it only looks for problems
+    limit: float | None = None
+    unit: Unit | None = None
+    last_position: int | None = None  # if it ran the model
+
+
+class FileRun(Record):
+    file: str  # model.pte, another file of the bundle, or TWIN
+    sha256: str
+    ran_on: list[str]
+
+    @classmethod
+    def of(cls, path: Path, ran_on: list[str], name: str | None = None) -> "FileRun":
+        return cls(file=name or path.name, sha256=file_digest(path), ran_on=ran_on)
+
+    def __str__(self) -> str:
+        name = "Its twin, compiled without shared weights," if self.file == TWIN else self.file
+        return f"{name} ran on: {'; '.join(self.ran_on)}." if self.ran_on else f"{name} itself has not run."
 
 
 class Rung(Record):
@@ -99,12 +131,25 @@ class MediaMeasurements(Stored):
     whole: Score
     build_checks: list[Check]
     answers: list[Answer]
+    excess: Excess | None = None
+
+
+class FloatParity(Stored):
+    """Our float graph against transformers, over the whole context."""
+
+    score: Score
+    float32_error: float
 
 
 class Measurements(Stored):
     float_graph: Score
     simulation: Score
     host: Score | None  # None where the host only emulates the device, too slowly to score the whole text
+    # Against transformers at the end of the context: the file, or the simulation where `host` is None.
+    context_end: Score | None = None
+    excess: Excess | None = None
+    parity_kl: float = 0.0  # from the simulation to the file
+    runs: list[FileRun] = []
     build_checks: list[Check]  # that the file computes what was quantized; no config loosens them
     program: ProgramSummary
     answers: list[Answer]

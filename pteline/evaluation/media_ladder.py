@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from pteline.checkpoint.reader import Checkpoint
-from pteline.evaluation.checks import agrees_in_snr
-from pteline.evaluation.ladder import LogitsOf, compare, reference_logits, streamed
+from pteline.evaluation.checks import tensors_match
+from pteline.evaluation.ladder import LogitsOf, compare, logits_of, reference_logits
 from pteline.evaluation.measurements import Answer, Check, MediaMeasurements, Score
-from pteline.evaluation.metrics import Window, difference, snr_db
+from pteline.evaluation.metrics import Window, snr_db
 from pteline.evaluation.reference import REFERENCE_FILE
 from pteline.media.attachments import normalized
 from pteline.model.decoder import Parts, WithMedia
@@ -68,8 +68,10 @@ class MediaExam:
 
     def _in_float_decoder(self, rows: Tensor, windows: list[Window]) -> Score:
         parts = Parts(self.checkpoint.spec, WithMedia(self.checkpoint.weights(), rows))
-        return compare(self.expected, streamed(parts, windows), windows)
+        return compare(self.expected, logits_of(parts, None, windows), windows)
 
 
 def encoder_parity(what: str, actual: Tensor, simulated: Tensor, unrounded: Tensor) -> Check:
-    return agrees_in_snr("encoder_parity", what, difference(simulated, actual), snr_db(simulated, unrounded))
+    return tensors_match(
+        "encoder_parity", f"{what} against the simulation's", snr_db(simulated, actual), snr_db(simulated, unrounded)
+    )

@@ -1,12 +1,15 @@
 """KL divergence, perplexity and top-1 agreement, gathered one window at a time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from pteline.evaluation.measurements import Score
+from pteline.evaluation.measurements import Excess, Score
 from pteline.runtime.session import Session
+
+_ROWS_AT_ONCE = 64  # each takes the vocabulary in float64, several times over
 
 
 @dataclass(frozen=True)
@@ -15,25 +18,42 @@ class Window:
 
     tokens: list[int]
     first: int
+    only: tuple[int, ...] = ()  # the scored positions, if they are not all of those
 
     @classmethod
     def second_half(cls, tokens: list[int]) -> "Window":
         return cls(tokens, len(tokens) // 2)
 
+    @classmethod
+    def at(cls, tokens: list[int], positions: Iterable[int]) -> "Window":
+        only = tuple(sorted(set(positions)))
+        return cls(tokens, only[0], only)
+
     @property
-    def scored(self) -> slice:
-        return slice(self.first, len(self.tokens) - 1)
+    def scored(self) -> list[int]:
+        return list(self.only or range(self.first, len(self.tokens) - 1))
 
     @property
     def targets(self) -> list[int]:
-        return self.tokens[self.first + 1 :]
+        return [self.tokens[position + 1] for position in self.scored]
 
 
 class Scorer:
     def __init__(self) -> None:
         self._rows: list[Tensor] = []
+        self._last_position: int | None = None
 
-    def add(self, reference: Tensor, logits: Tensor, targets: list[int]) -> None:
+    def add(self, reference: Tensor, logits: Tensor, targets: list[int], last_position: int | None = None) -> None:
+        if last_position is not None:
+            self._last_position = max(last_position, self._last_position or 0)
+        for start in range(0, len(targets), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            self._add(reference[rows], logits[rows], targets[rows])
+
+    def add_window(self, reference: Tensor, logits: Tensor, window: Window) -> None:
+        self.add(reference, logits, window.targets, max(window.scored, default=None))
+
+    def _add(self, reference: Tensor, logits: Tensor, targets: list[int]) -> None:
         expected, actual = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
         rows = torch.arange(len(targets))
         columns = [
@@ -67,13 +87,19 @@ class Scorer:
             max_logit_error=float(error.max()),
             max_logit=float(magnitude.max()),
             snr_db=float(10 * (signal.sum() / noise.sum()).log10()),
+            last_position=self._last_position,
         )
 
 
-def difference(expected: Tensor, actual: Tensor) -> Score:
+def difference(expected: Tensor, actual: Tensor, last_position: int | None = None) -> Score:
     scorer = Scorer()
-    scorer.add(expected, actual, expected.argmax(-1).tolist())
+    scorer.add(expected, actual, expected.argmax(-1).tolist(), last_position)
     return scorer.score()
+
+
+def excess_of(expected: Tensor, simulated: Tensor, actual: Tensor, last_position: int) -> Excess:
+    kl = difference(expected, actual).kl - difference(expected, simulated).kl
+    return Excess(kl=kl, tokens=len(actual), last_position=last_position)
 
 
 def snr_db(expected: Tensor, actual: Tensor) -> float:
@@ -85,8 +111,6 @@ def _standard_error(values: Tensor) -> float:
 
 
 def session_logits(session: Session, window: Window) -> Tensor:
-    """Prefill up to the first scored position, then decode token by token, as a runner would."""
+    """Feed the tokens up to each scored position in turn: a prompt and then one at a time, as a runner would."""
     session.reset()
-    rows = [session.feed(window.tokens[: window.first + 1])]
-    rows += [session.feed([token]) for token in window.targets[:-1]]
-    return torch.stack(rows)
+    return torch.stack([session.feed(window.tokens[session.position : position + 1]) for position in window.scored])

@@ -1,17 +1,17 @@
 """That a paged file gives a conversation the same logits in company as alone."""
 
 import torch
+from torch import Tensor
 
 from pteline.evaluation.ladder import repeated
-from pteline.evaluation.measurements import Score
-from pteline.evaluation.metrics import Window, difference, session_logits
+from pteline.evaluation.metrics import Window, session_logits
 from pteline.runtime.paged import PagedModel
 
 _CONVERSATIONS, _LONGEST, _DECODED = 3, 96, 24
 
 
-def batched_against_alone(model: PagedModel, text: list[list[int]]) -> Score:
-    """The conversations are of unequal length, and share a start that ends inside a block."""
+def alone_and_batched(model: PagedModel, text: list[list[int]]) -> tuple[list[Window], Tensor, Tensor]:
+    """Return conversations of unequal length, whose shared start ends inside a block, and their logits either way."""
     allocator = model.allocator
     count = max(1, min(_CONVERSATIONS, model.sequences, allocator.blocks // 2))
     length = min(_LONGEST, model.context, max(4, (allocator.blocks // count - 1) * allocator.block_size))
@@ -34,4 +34,4 @@ def batched_against_alone(model: PagedModel, text: list[list[int]]) -> Score:
         steps.append(model.feed_each([(own, [w.targets[step]]) for own, w in zip(held, windows, strict=True)]))
     for own in held:
         allocator.release(own)
-    return difference(alone, torch.stack(steps, 1).flatten(0, 1))
+    return windows, alone, torch.stack(steps, 1).flatten(0, 1)

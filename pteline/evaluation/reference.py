@@ -17,6 +17,7 @@ from pteline.model.decoder import Linear, SoftCap, Weights, with_media
 from pteline.quant.windows import WINDOWS_FILE, Windows
 
 REFERENCE_FILE = "reference.safetensors"
+_CHUNK = 2048  # tokens; its masks and scores grow with the square of one call
 
 
 @torch.no_grad()
@@ -34,7 +35,11 @@ def reference_states(
     # Padding at the end cannot reach earlier positions.
     longest = max(map(len, windows))
     batch = torch.tensor([window + [0] * (longest - len(window)) for window in windows])
-    states = model(inputs_embeds=with_media(model.embed_tokens, batch, rows), use_cache=False).last_hidden_state
+    cache, chunks = None, list[Tensor]()
+    for x in with_media(model.embed_tokens, batch, rows).split(_CHUNK, 1):
+        step = model(inputs_embeds=x, past_key_values=cache, use_cache=longest > _CHUNK)
+        cache, chunks = step.past_key_values, [*chunks, step.last_hidden_state]
+    states = torch.cat(chunks, 1)
     return [state[: len(window)].clone() for state, window in zip(states, windows, strict=True)]
 
 

@@ -25,6 +25,8 @@ from pteline.model.spec import (
     layer_name,
 )
 
+_QUERIES_AT_ONCE = 512  # so that a mask grows with the context, not with its square
+
 
 class Weights(Protocol):
     """Tensors by stable name, read when asked for."""
@@ -205,12 +207,19 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None,
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     if not (window or cap):
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
-    length, group = q.shape[2], q.shape[1] // k.shape[1]
-    mask = window_mask(torch.arange(length), length, window or length).to(q.device)
+    spans = ((start, start + _QUERIES_AT_ONCE) for start in range(0, q.shape[2], _QUERIES_AT_ONCE))
+    attended = [_masked_attention(q[:, :, a:b], k[:, :, :b], v[:, :, :b], window, cap) for a, b in spans]
+    return torch.cat(attended, 2).transpose(1, 2)
+
+
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None) -> Tensor:
+    """The queries are the last tokens."""
+    length, group = k.shape[2], q.shape[1] // k.shape[1]
+    mask = window_mask(torch.arange(length - q.shape[2], length), length, window or length).to(q.device)
     if not cap:
-        return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
+        return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     scores = SoftCap(cap)(q @ k.repeat_interleave(group, 1).mT / q.shape[3] ** 0.5)
-    return ((scores + mask).softmax(-1) @ v.repeat_interleave(group, 1)).transpose(1, 2)
+    return (scores + mask).softmax(-1) @ v.repeat_interleave(group, 1)
 
 
 class Layer(nn.Module):

@@ -76,20 +76,16 @@ def _running_steps(
 ) -> list[Step]:
     need, simulate = need_of(target), target.backend.simulate_function
     benchmark = Benchmark(new_tokens=_EMULATED_TOKENS) if need.is_emulated else target.options.benchmark
-    answering = {} if simulate else {"model": next(iter(models.values()))}
     script = new(
         piece="prompts",
         target=target.name,
-        function=f"{JOBS}.script:write_script",
+        function=f"{JOBS}.prompts:write_script",
         settings={
             "checkpoint": request.checkpoint,
             "prompt_tokens": benchmark.prompt_tokens,
-            "new_tokens": benchmark.new_tokens,
             "context": target.options.context,
-            "simulate": simulate,
         },
-        needs={"reference": reference, "quantized": quantized} | answering,
-        uses_all_cores=True,
+        needs={"reference": reference},
         is_output=False,
     )
     on_device = new(
@@ -97,12 +93,21 @@ def _running_steps(
         target=target.name,
         function="pteline.flows.device_job:run_on_device",
         settings={
+            "checkpoint": request.checkpoint,
+            "simulate": simulate,
+            "context": target.options.context,
             "need": need,
             "benchmark": benchmark,
             "labels": list(models),
             "machine": str(host_offer("")) if need.choice.local else "",
         },
-        needs={"models": list(models.values()), "script": script, "reference": reference, **ladder},
+        needs={
+            "models": list(models.values()),
+            "script": script,
+            "reference": reference,
+            "quantized": quantized,
+            **ladder,
+        },
         unkeyed={
             "title": f"{request.config.name} {target.name}",
             "remote": request.config.publish.remote or str(request.workspace.releases),

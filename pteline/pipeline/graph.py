@@ -81,7 +81,7 @@ def _shared_steps(request: Request, samples: dict[str, Step]) -> tuple[Step, Ste
         piece="reference",
         target=None,
         function=f"{JOBS}.reference:score_reference",
-        settings={"checkpoint": checkpoint, "validation_text": request.validation},
+        settings={"checkpoint": checkpoint, "validation_text": request.validation, "tokens": request.validation_tokens},
         uses_all_cores=True,
     )
     return statistics, reference
@@ -133,13 +133,25 @@ def _release_steps(
     models = {"model": lowering[-1]} | ({"twin": twin[-1]} if twin else {})
     measure = target.backend.measure_job(target.options)
     traced = {"traced": earlier["statistics"]} if request.checkpoint.spec.traced else {}
+    # No recipe changes this one, and targets with one context share its result.
+    context = new(
+        stage="validate",
+        piece="context",
+        target=target.name,
+        function="pteline.evaluation.context:score_float_graph",
+        settings={"checkpoint": request.checkpoint, "context": target.options.context},
+        needs={"reference": reference, **traced},
+        uses_all_cores=True,
+        is_output=False,
+    )
+    yield context
     measured = new(
         stage="validate",
         piece="ladder",
         target=target.name,
         function=measure.function,
         settings={"checkpoint": request.checkpoint, **measure.settings},
-        needs={"reference": reference, "quantized": quantized, **models, **traced},
+        needs={"reference": reference, "context": context, "quantized": quantized, **models},
         uses_all_cores=True,
         is_output=False,
     )

@@ -8,6 +8,7 @@ from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import Step
 from pteline.quant.encodings import BYTES
 from pteline.quant.methods import SENSITIVITY_TOKENS
+from pteline.quant.windows import VALIDATION_TOKENS
 
 # The command, Prefect's server, and the libraries that the steps' processes share.
 RESIDENT_BYTES = 650_000_000
@@ -15,14 +16,22 @@ RESIDENT_BYTES = 650_000_000
 _JOB_BYTES = 150_000_000
 _TRANSFORMERS_BYTES = 250_000_000
 _LOGIT_ROWS = 2048  # a window's logits, several times over
-_VALIDATION_TOKENS = 2048
 
 
 def memory_of(request: Request, step: Step) -> int:
     """Beside `RESIDENT_BYTES`."""
     spec, target = request.checkpoint.spec, next((t for t in request.targets if t.name == step.target), None)
+    # Transformers' states for the validation text, and the simulation's beside them.
+    text = 8 * request.validation_tokens * spec.hidden_size
     if target is None:
-        return _JOB_BYTES + _calibrating(spec, step.piece)
+        return _JOB_BYTES + (
+            _calibrating(spec) if step.piece == "statistics" else _in_float(spec, VALIDATION_TOKENS) + text
+        )
+    if step.piece == "context":
+        cache = 8 * spec.num_hidden_layers * target.options.context * spec.num_key_value_heads * spec.head_dim
+        return (
+            _JOB_BYTES + _in_float(spec, target.options.context) + cache * (target.options.context > VALIDATION_TOKENS)
+        )
     if step.stage == "quantize":
         return _JOB_BYTES + _quantizing(spec, request.methods(target).tokens if target.encodings.weights else 0)
     if _lowers_a_shard(step):
@@ -30,7 +39,7 @@ def memory_of(request: Request, step: Step) -> int:
         return _JOB_BYTES + max(needs)
     if step.piece.endswith("assembly"):
         return _JOB_BYTES + _table_bytes(spec)
-    return _JOB_BYTES + (_validating(spec, target) if step.uses_all_cores else 0)
+    return _JOB_BYTES + (_validating(spec, target) + text if step.uses_all_cores else 0)
 
 
 def peak_bytes(request: Request, steps: Sequence[Step], jobs: int) -> int:
@@ -62,10 +71,12 @@ def _lowers_a_shard(step: Step) -> bool:
     return "shard" in step.needs
 
 
-def _calibrating(spec: ModelSpec, piece: str) -> int:
-    if piece != "statistics":
-        activations = 4 * _VALIDATION_TOKENS * (3 * spec.intermediate_size + 4 * spec.hidden_size)
-        return _TRANSFORMERS_BYTES + 2 * _table_bytes(spec) + _held_bytes(spec) + activations
+def _in_float(spec: ModelSpec, tokens: int) -> int:
+    activations = 4 * tokens * (3 * spec.intermediate_size + 4 * spec.hidden_size)
+    return _TRANSFORMERS_BYTES + 2 * _table_bytes(spec) + _held_bytes(spec) + activations
+
+
+def _calibrating(spec: ModelSpec) -> int:
     head = 2 * _table_bytes(spec) + 4 * _LOGIT_ROWS * spec.vocab_size
     layer = 2 * _held_bytes(spec) + 20 * spec.intermediate_size**2  # the moments, and their factor in float64
     return max(head, layer) + 12 * SENSITIVITY_TOKENS * spec.hidden_size

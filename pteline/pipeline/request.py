@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -26,7 +27,7 @@ from pteline.quant.allocation import Budget, Choices
 from pteline.quant.encodings import Encodings
 from pteline.quant.methods import Effort, Methods, methods_for
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
-from pteline.quant.windows import check_enough
+from pteline.quant.windows import VALIDATION_TOKENS, check_enough, count_tokens
 from pteline.sources.fetching import read_source
 from pteline.store.bundle import OWN_RUNNER, Runner
 from pteline.store.entries import STABLE, Entry
@@ -82,16 +83,33 @@ class Request:
         )
 
     @property
+    def validation_tokens(self) -> int:
+        return self.config.validation.tokens or VALIDATION_TOKENS
+
+    @property
     def validation_digest(self) -> str:
-        return (
-            value_digest([self.validation.digest, self.media.validation.digest])
-            if self.media
-            else self.validation.digest
-        )
+        """Equal digests mean that two scores are of the same tokens."""
+        others: list[object] = [self.media.validation.digest] if self.media else []
+        others += [self.validation_tokens] * (self.validation_tokens != VALIDATION_TOKENS)
+        return value_digest([self.validation.digest, *others]) if others else self.validation.digest
 
     def warnings(self, target: Target) -> list[str]:
         """Return those that are known before any work."""
-        return [*self.checkpoint.warnings, *target.runner.warnings]
+        return [*self.checkpoint.warnings, *target.runner.warnings, *self._text_warnings]
+
+    @cached_property
+    def _text_warnings(self) -> list[str]:
+        given, wanted = self.config.validation, self.validation_tokens
+        if not (given.tokens or (given.data and self.validation.origin == ", ".join(given.data))):
+            return []
+        count = count_tokens(self.validation.samples, self.checkpoint.tokenizer(), wanted)
+        if given.tokens and count < wanted:
+            return [f"validation.tokens is {wanted}, but the text has only {count}. Give more in validation.data."]
+        if not given.tokens and count > wanted:
+            return [
+                f"Only {wanted} tokens, from all over validation.data, are scored. For more, set validation.tokens."
+            ]
+        return []
 
     def methods(self, target: Target, effort: Effort | None = None) -> Methods:
         calibration = self.config.calibration

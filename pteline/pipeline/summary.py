@@ -7,6 +7,7 @@ from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
 from pteline.errors import GateError, PtelineError
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
+from pteline.evaluation.measurements import FileRun
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.jobs.publish import RECEIPT_FILE
 from pteline.pipeline.request import Target
@@ -50,6 +51,8 @@ class TargetSummary(Record):
     report: Path | None
     recipe: Path | None  # the one that max_size_mb chose
     metrics: Metrics | None
+    runs: list[FileRun]  # which file ran where
+    what_ran: str | None  # the same in words
     device: DeviceResult | None
     tuning: Tuning | None
     cause: str | None
@@ -129,6 +132,8 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
         report=report,
         recipe=next((path for path in recipes if path and path.exists()), None),
         metrics=_metrics(verdict) if verdict else None,
+        runs=verdict.runs if verdict else [],
+        what_ran=verdict and verdict.what_ran,
         device=verdict and verdict.device,
         tuning=verdict and verdict.tuning,
         cause=verdict.cause if verdict and rejected else failed.stage if failed else None,

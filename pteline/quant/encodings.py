@@ -76,6 +76,13 @@ class StaticEncoding(Record):
         return f"uint{self.bits}, scale {self.scale:.9g}, zero point {self.zero_point}"
 
 
+class CacheNorm(Record):
+    """A cache holds (x - center) / scale. Each has one entry for each channel of each head."""
+
+    center: list[float]
+    scale: list[float]
+
+
 class Encodings(Stored):
     """Weights go by their part's name, and a linear's input by `<name>.input`. What is not listed is float."""
 
@@ -88,6 +95,7 @@ class Encodings(Stored):
     cache: Dtype = "float32"
     ranges: dict[str, StaticEncoding] = {}  # of integer arithmetic; empty until quantize has measured them
     outliers: dict[str, list[int]] = {}  # for an MLP, the inner channels that have ranges of their own
+    cache_norms: dict[str, CacheNorm] = {}  # of an 8-bit cache under 16-bit arithmetic
 
     @property
     def float_dtype(self) -> Dtype:

@@ -11,6 +11,7 @@ WINDOWS_FILE = "windows.json"
 MEDIA_WINDOWS_FILE = "media.json"
 SHORTEST_WINDOW = 8
 CALIBRATION_WINDOW = 512
+VALIDATION_TOKENS = 2048
 
 # Of a large corpus, only this many characters for each token wanted are tokenized.
 _CHARACTERS_PER_TOKEN = 64
@@ -65,6 +66,15 @@ def check_enough(source: TextSource, tokenizer: Tokenizer) -> None:
         if (count := count + len(tokenizer.encode(text[:_PASSAGE_CHARACTERS]))) >= SHORTEST_WINDOW:
             return
     raise InputError(f"{source.origin}: {_too_short(count)}")
+
+
+def count_tokens(samples: list[Sample], tokenizer: Tokenizer, most: int) -> int:
+    """Return how many tokens the text has, but stop counting once that is more than `most`."""
+    count = 0
+    for passage in (passage for sample in samples for passage in _passages(sample)):
+        if (count := count + len(_encode(passage, tokenizer))) > most:
+            break
+    return count
 
 
 def cut(stream: list[int], length: int) -> list[list[int]]:

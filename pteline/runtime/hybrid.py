@@ -13,7 +13,7 @@ from pteline.runtime.encoding import Encoder
 from pteline.runtime.kv_updaters import Array, KvUpdater, SmartMask, along
 
 HIDDEN = -65535.0  # in a float mask
-_TOKEN_AXES = (-1, -2)  # of keys, and of values
+TOKEN_AXES = (-1, -2)  # of keys, and of values
 
 Method = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -36,6 +36,19 @@ class StaticModel:
     window: int | None = None
     encoder: Encoder | None = None
 
+    def call(
+        self, is_prefill: bool, tokens: list[int], masks: list[Array], positions: Sequence[int], past: list[Array]
+    ) -> tuple[Array, list[Array]]:
+        """Return the logits' codes and the new cache entries. Without a past, no positions go in."""
+        inputs = [numpy.array([tokens], self.token_dtype), *masks]
+        inputs += [numpy.array([positions], numpy.int32), *past] if past else []
+        method = self.prefill if is_prefill and self.prefill else self.decode
+        logits, *new = (tensor.numpy() for tensor in method([torch.from_numpy(array) for array in inputs]))
+        return logits[0], new
+
+    def dequantized(self, logits: Array) -> Tensor:
+        return (torch.from_numpy(logits.astype(numpy.float32)) - self.logits_zero_point) * self.logits_scale
+
 
 def attention_mask(length: int, context: int, past: slice, dtype: str, window: int | None = None) -> Array:
     """[1, 1, length, context]. The past takes the first columns, and the call's own tokens the last `length`."""
@@ -46,6 +59,10 @@ def attention_mask(length: int, context: int, past: slice, dtype: str, window: i
         for row in range(length):
             seen = numpy.flatnonzero(visible[0, 0, row])
             visible[..., row, seen[:-window]] = False
+    return as_mask(visible, dtype)
+
+
+def as_mask(visible: Array, dtype: str) -> Array:
     shown, hidden = (0.0, HIDDEN) if dtype == "float32" else (numpy.iinfo(dtype).max, 0)
     return numpy.where(visible, shown, hidden).astype(dtype)
 
@@ -59,7 +76,7 @@ class HybridSession:
         self.encoder = model.encoder
         self.position = 0
         self._updater = updater
-        self._prefill = model.prefill if use_prefill else None
+        self._prefill = use_prefill and model.prefill is not None
         self._past: list[KvUpdater] = []
         # The last call's keys and values wait here, since the next call's graph decides the width of their window.
         self._newest: list[Array] = []
@@ -80,33 +97,29 @@ class HybridSession:
         is_prompt, rows = self.position == 0 or len(tokens) > 1, []
         while tokens:
             # Near the end of the context the past outgrows the prefill graph's window.
-            if self._prefill and is_prompt and self.position <= self.context - self.model.prefill_length:
-                method, length = self._prefill, self.model.prefill_length
-            else:
-                method, length = self.model.decode, 1
-            rows.append(self._call(method, length, tokens[:length])[-(keep or length) :].copy())
+            is_prefill = self._prefill and is_prompt and self.position <= self.context - self.model.prefill_length
+            length = self.model.prefill_length if is_prefill else 1
+            rows.append(self._call(is_prefill, length, tokens[:length])[-(keep or length) :].copy())
             tokens = tokens[length:]
-        codes = torch.from_numpy(numpy.concatenate(rows)[-(keep or 0) :].astype(numpy.float32))
-        return (codes - self.model.logits_zero_point) * self.model.logits_scale
+        return self.model.dequantized(numpy.concatenate(rows)[-(keep or 0) :])
 
-    def _call(self, method: Method, length: int, tokens: list[int]) -> Array:
+    def _call(self, is_prefill: bool, length: int, tokens: list[int]) -> Array:
         model, count = self.model, len(tokens)
         past = self._arranged(self.context - length) if length < self.context else []
         filled, windows = past[0].filled if past else slice(0), [None, model.window][: 1 + model.takes_window_mask]
-        inputs = [
-            numpy.array([tokens + [0] * (length - count)], model.token_dtype),
-            *(attention_mask(length, self.context, filled, model.mask_dtype, window) for window in windows),
-        ]
-        if past:
-            inputs.append(numpy.arange(self.position, self.position + length, dtype=numpy.int32)[None])
-            inputs += [layer for cache in past for layer in cache.window]
-        logits, *new = (tensor.numpy() for tensor in method([torch.from_numpy(array) for array in inputs]))
+        logits, new = model.call(
+            is_prefill,
+            tokens + [0] * (length - count),
+            [attention_mask(length, self.context, filled, model.mask_dtype, window) for window in windows],
+            range(self.position, self.position + length),
+            [layer for cache in past for layer in cache.window],
+        )
         halves = (new[: model.layers], new[model.layers :])
         self._newest = [
-            along(numpy.stack(half), axis, slice(count)) for half, axis in zip(halves, _TOKEN_AXES, strict=True)
+            along(numpy.stack(half), axis, slice(count)) for half, axis in zip(halves, TOKEN_AXES, strict=True)
         ]
         self.position += count
-        return logits[0, :count]
+        return logits[:count]
 
     def _arranged(self, width: int) -> list[KvUpdater]:
         """Keys and values in windows of `width`. They are copied only when the graph changes."""
@@ -114,9 +127,7 @@ class HybridSession:
         if not before or before[0].width != width:
             outer = (model.layers, 1, model.heads)
             shapes = ((*outer, model.head_dim, width), (*outer, width, model.head_dim))
-            self._past = [
-                self._updater(s, model.cache_dtype, axis) for s, axis in zip(shapes, _TOKEN_AXES, strict=True)
-            ]
+            self._past = [self._updater(s, model.cache_dtype, axis) for s, axis in zip(shapes, TOKEN_AXES, strict=True)]
             for cache, old in zip(self._past, before, strict=False):
                 cache.append(old.contents)
         for cache, new in zip(self._past, self._newest, strict=False):

@@ -1,5 +1,6 @@
 """ExecuTorch's own tokenizer, as its runners call it."""
 
+from bisect import bisect_right
 from pathlib import Path
 
 
@@ -20,9 +21,20 @@ class StockTokenizer:
         """A text that starts gets whatever the file puts first, as under a runner's `num_bos=1`."""
         return self._theirs.encode(text, int(starts_a_text), 0)
 
+    def longest_start(self, text: str, most: int, starts_a_text: bool = True) -> str:
+        """Return the longest start of the text that has at most this many tokens. A runner ends a text at a NUL."""
+        text = text.replace("\0", "")
+        length = bisect_right(range(1, len(text) + 1), most, key=lambda n: len(self.encode(text[:n], starts_a_text)))
+        return text[: max(length, 1)]
+
+    def pieces(self, size: int) -> list[bytes]:
+        return list(map(self.piece, range(size)))
+
     def piece(self, token: int) -> bytes:
         """What a runner writes for this token."""
         try:
             return self._theirs.decode(token).encode()
         except UnicodeDecodeError as error:  # part of a character
             return bytes(error.object)
+        except RuntimeError:  # a gap among the ids
+            return b""

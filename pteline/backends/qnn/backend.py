@@ -162,7 +162,7 @@ class Qnn:
         return options.model_copy(update={"weight_sharing": False}) if options.shares_weights else None
 
     def measure_job(self, options: QnnOptions) -> Job:
-        return Job(f"{_PACKAGE}.validation:measure", {"kv_updater": options.kv_updater})
+        return Job(f"{_PACKAGE}.validation:measure", {})
 
     def runner(self, options: QnnOptions, checkpoint: "Checkpoint") -> Runner:
         return static_runner(options, checkpoint.spec, checkpoint.frontend)

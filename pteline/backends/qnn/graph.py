@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pteline.model.rope import cos_sin, frequencies
 from pteline.model.spec import FINAL_NORM, HEAD, Attention, ModelSpec, Rope, layer_name
+from pteline.quant.encodings import CacheNorm
 
 T = TypeVar("T")
 
@@ -28,7 +29,8 @@ class Cut:
     rows: slice | list[int] = field(default_factory=lambda: slice(None))
     columns: list[int] | None = None  # a piece with only some columns has no bias
     silenced: Sequence[int] = ()  # rows that give zero
-    factor: float = 1.0
+    factor: float | Tensor = 1.0  # one for all rows, or one for each
+    shift: Tensor | None = None  # added to each row's result, after the factor
 
     def of(self, tensor: Tensor) -> Tensor:
         """Of a weight or a bias, before the factor."""
@@ -36,8 +38,14 @@ class Cut:
             tensor = tensor.index_fill(0, torch.tensor(self.silenced), 0)
         return tensor[self.rows] if self.columns is None else tensor[self.rows][:, self.columns]
 
+    def of_weight(self, weight: Tensor) -> Tensor:
+        is_plain = isinstance(self.factor, float) and self.factor == 1
+        return self.of(weight) if is_plain else self.of(weight) * torch.as_tensor(self.factor).view(-1, 1)
+
     def of_bias(self, bias: Tensor | None) -> Tensor | None:
-        return None if bias is None or self.columns else self.of(bias) * self.factor
+        if bias is None or self.columns:
+            return self.shift
+        return self.of(bias) * self.factor + (0 if self.shift is None else self.shift)
 
 
 WHOLE = Cut()
@@ -47,6 +55,7 @@ class Ops(Protocol[T]):
     """`name` is the result's entry in the table of encodings. Operations without one keep their input's encoding."""
 
     outliers: Mapping[str, list[int]]
+    cache_norms: Mapping[str, CacheNorm]
 
     def embed(self, name: str, tokens: T) -> T: ...
 
@@ -215,12 +224,17 @@ def _attention(
     ops: Ops[T], spec: ModelSpec, index: int, x: T, placement: Placement[T], past: Cache[T] | None
 ) -> tuple[T, Cache[T]]:
     attn, names, width = f"{layer_name(index)}.attn", cache_names(index), spec.head_dim
-    cap = spec.attn_logit_softcapping
+    cap, heads = spec.attn_logit_softcapping, range(spec.num_key_value_heads)
+    # The scales of a normalised cache are folded into the projections, and only its centres take operators.
+    is_normed = names.keys in ops.cache_norms
+    (key_centers, key_scales), (value_centers, value_scales) = (
+        _by_head(ops.cache_norms.get(name), len(heads), width) for name in (names.keys, names.values)
+    )
 
-    def project(name: str, part: str, head: int, factor: float = 1.0) -> T:
+    def project(name: str, part: str, head: int, factor: Tensor, shift: Tensor | None = None) -> T:
         rows = slice(head * width, (head + 1) * width)
         if part == "v" or not spec.qk_norm:
-            return ops.linear(name, x, f"{attn}.{part}_proj", Cut(rows, factor=factor))
+            return ops.linear(name, x, f"{attn}.{part}_proj", Cut(rows, factor=factor, shift=shift))
         unit = ops.normalize(f"{name}.unit", ops.linear(f"{name}.raw", x, f"{attn}.{part}_proj", Cut(rows)))
         return ops.scale(name, unit, ops.weight(f"{attn}.{part}_norm") * factor)
 
@@ -234,10 +248,17 @@ def _attention(
         swapped = ops.concat(ops.split(head, 2, axis=3)[::-1], axis=3)
         return ops.add(name, ops.multiply(name, head, placement.cos), ops.multiply(name, swapped, placement.signed_sin))
 
-    heads = range(spec.num_key_value_heads)
-    turned = [rotate(f"{attn}.k", project(f"{attn}.k", "k", head)) for head in heads]
-    keys = [ops.transpose(ops.convert(names.keys, key)) for key in turned]
-    values = [ops.convert(names.values, project(f"{attn}.v", "v", head)) for head in heads]
+    def stored_key(head: int) -> T:
+        key = rotate(f"{attn}.k", project(f"{attn}.k", "k", head, 1 / key_scales[head]))
+        if is_normed:
+            key = ops.add(f"{attn}.k", key, ops.rows(f"{attn}.k", -(key_centers / key_scales)[head, None], None))
+        return ops.transpose(ops.convert(names.keys, key))
+
+    def stored_value(head: int) -> T:
+        shift = -(value_centers / value_scales)[head] if is_normed else None
+        return ops.convert(names.values, project(f"{attn}.v", "v", head, 1 / value_scales[head], shift))
+
+    keys, values = list(map(stored_key, heads)), list(map(stored_value, heads))
     new = Cache(ops.concat(keys, axis=1), ops.concat(values, axis=1))
     if past:
         keys = [ops.concat(pair, axis=3) for pair in zip(ops.split(past.keys, len(heads), 1), keys, strict=True)]
@@ -246,7 +267,19 @@ def _attention(
     attended = []
     for head in range(spec.num_attention_heads):
         name, group = f"{attn}.heads.{head}", head * len(heads) // spec.num_attention_heads
-        query = rotate(f"{name}.q", project(f"{name}.q", "q", head, factor=width**-0.5 / (cap or 1)))
+        query = rotate(f"{name}.q", project(f"{name}.q", "q", head, key_scales[group] * width**-0.5 / (cap or 1)))
         masked = ops.add(f"{name}.masked", score(name, query, keys[group]), placement.mask)
         attended.append(ops.matmul(f"{attn}.attended", ops.softmax(f"{name}.softmax", masked), values[group]))
-    return ops.concat(attended, axis=3), new
+    result, readers = ops.concat(attended, axis=3), spec.num_attention_heads // len(heads)
+    if is_normed:  # softmax's weights sum to one, so the centre comes back whole
+        scales, centers = (each.repeat_interleave(readers, 0).view(1, -1) for each in (value_scales, value_centers))
+        result = ops.scale(f"{attn}.restored", result, scales[0])
+        result = ops.add(f"{attn}.restored", result, ops.rows(f"{attn}.restored", centers, None))
+    return result, new
+
+
+def _by_head(norm: CacheNorm | None, heads: int, width: int) -> tuple[Tensor, Tensor]:
+    """Return centres and scales, each [heads, width]."""
+    if norm is None:
+        return torch.zeros(heads, width), torch.ones(heads, width)
+    return torch.tensor(norm.center).view(heads, width), torch.tensor(norm.scale).view(heads, width)

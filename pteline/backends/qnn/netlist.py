@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pteline.backends.qnn.graph import WHOLE, Cut
 from pteline.model.spec import EMBEDDING
-from pteline.quant.encodings import BLOCK_MULTIPLES, StaticEncoding
+from pteline.quant.encodings import BLOCK_MULTIPLES, CacheNorm, StaticEncoding
 from pteline.quant.simulation import QuantizedParts
 from pteline.runtime.hybrid import HIDDEN
 
@@ -55,6 +55,7 @@ class Recorder:
     def __init__(self, parts: QuantizedParts) -> None:
         self.parts = parts
         self.outliers: Mapping[str, list[int]] = parts.encodings.outliers
+        self.cache_norms: Mapping[str, CacheNorm] = parts.encodings.cache_norms
         self.nodes: list[Node] = []
         self._is_float = parts.encodings.arithmetic == "float16"
 
@@ -114,7 +115,7 @@ class Recorder:
 
     def _filter(self, part: str, cut: Cut) -> Wire:
         if self._is_float:
-            return _constant((cut.of(self.parts.weight(part)) * cut.factor).T[None, None], None)
+            return _constant(cut.of_weight(self.parts.weight(part)).T[None, None], None)
         (codes, scales), grid = self.parts.codes_and_scales(part), self.parts.encodings.weights[part]
         units = scales.amax(1, keepdim=True) / (BLOCK_MULTIPLES if grid.group_size else 1)
         multiples, bits = (scales / units).round().byte(), grid.bits

@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from pteline.backends.qnn.cache_norms import measure_cache_norms
 from pteline.backends.qnn.graph import MASK, ROPE
-from pteline.backends.qnn.simulation import Simulator, simulate, simulate_encoder
+from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulate_encoder
 from pteline.checkpoint.reader import Checkpoint
 from pteline.errors import InputError
 from pteline.model.decoder import WithMedia
@@ -42,6 +43,7 @@ class _Observer:
         self.bits, self.cache_bits = (8 * BYTES[dtype] for dtype in (encodings.arithmetic, encodings.cache))
         self.counts: dict[str, Tensor] = {}  # of the 8-bit tensors
         self.extremes: dict[str, tuple[float, float]] = {}
+        self.normalised = encodings.cache_norms.keys()
 
     def __call__(self, name: str, x: Tensor) -> Tensor:
         if name.endswith((".scores", ".softmax", ".sigmoid", ".tanh")):
@@ -65,6 +67,8 @@ class _Observer:
         if name not in self.counts:
             return _HEADROOM[self.bits_of(name)] * low, _HEADROOM[self.bits_of(name)] * high
         limit = best_limit(self.counts[name], 8)
+        if name in self.normalised:  # its norm allows for positions that calibration does not reach
+            return -max(limit, 1.0), max(limit, 1.0)
         return max(low, -limit), min(high, limit)
 
 
@@ -83,7 +87,6 @@ def quantize_with_ranges(
     if encodings.arithmetic == "float16":
         return
     windows = Windows.read(statistics / WINDOWS_FILE).spread(max(methods.tokens, TOKENS["default"]))
-    observer = _Observer(encodings)
     # Extremes come with a window's first tokens and with its last positions; a quarter of the latter are enough.
     windows = [w if number % 4 == 0 or min(w) < 0 else w[:_OPENING_TOKENS] for number, w in enumerate(windows)]
     factors = smoothing_of(encodings, methods, statistics)
@@ -92,11 +95,16 @@ def quantize_with_ranges(
     if checkpoint.media:
         rows = media_tensor(statistics, ROWS) @ mixing_matrix(checkpoint.spec.hidden_size, methods.seed)
         parts.weights = WithMedia(parts.weights, rows)
-    logits_of = simulate(Simulator(parts, observer, outliers), windows, report_progress)
+    encodings = encodings.model_copy(update={"outliers": outliers})
+    if (encodings.arithmetic, encodings.cache) == ("uint16", "uint8"):
+        openings = [w if min(w) < 0 else w[:_OPENING_TOKENS] for w in windows]
+        norms = measure_cache_norms(Simulator(parts, no_rounding, encodings), openings)
+        encodings = encodings.model_copy(update={"cache_norms": norms})
+    observer = _Observer(encodings)
+    logits_of = simulate(Simulator(parts, observer, encodings), windows, report_progress)
     for number in range(len(windows)):
         logits_of(number, slice(_OPENING_TOKENS))
-    measured = {"ranges": _ranges(observer), "outliers": outliers}
-    encodings.model_copy(update=measured).write(out / ENCODINGS_FILE)
+    encodings.model_copy(update={"ranges": _ranges(observer)}).write(out / ENCODINGS_FILE)
 
 
 def quantize_encoder_with_ranges(

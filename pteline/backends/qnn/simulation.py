@@ -8,15 +8,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from pteline.backends.qnn.encoder_graph import encoder_stages, with_encoders_norms
-from pteline.backends.qnn.graph import MASK, WHOLE, Cut, place, residual_name, run_head, run_layer
+from pteline.backends.qnn.graph import MASK, WHOLE, Cache, Cut, place, residual_name, run_head, run_layer
 from pteline.model.decoder import Parts, WithMedia, with_media
 from pteline.model.encoder import encoder_of
 from pteline.model.spec import EMBEDDING, ModelSpec
-from pteline.quant.encodings import Encodings
+from pteline.quant.encodings import CacheNorm, Encodings
 from pteline.quant.simulation import QuantizedParts
 from pteline.runtime.hybrid import HIDDEN
 
 Rounding = Callable[[str, Tensor], Tensor]
+
+_CHUNK = 512  # so that scores grow with the context, not with its square
 
 
 def no_rounding(name: str, x: Tensor) -> Tensor:
@@ -31,7 +33,10 @@ def _rounding_of(encodings: Encodings) -> Rounding:
 
     def to_range(name: str, x: Tensor) -> Tensor:
         grid = encodings.ranges[name]
-        return x.div_(grid.scale).round_().clamp_(-grid.zero_point, grid.top - grid.zero_point).mul_(grid.scale)
+        # The NPU's 16-bit softmax rounds down, so each position of the context loses half a step of attention.
+        rounds_down = grid.bits == 16 and name.endswith(".softmax")
+        codes = x.div_(grid.scale).floor_() if rounds_down else x.div_(grid.scale).round_()
+        return codes.clamp_(-grid.zero_point, grid.top - grid.zero_point).mul_(grid.scale)
 
     return to_half if encodings.arithmetic == "float16" else to_range
 
@@ -39,8 +44,9 @@ def _rounding_of(encodings: Encodings) -> Rounding:
 class Simulator:
     """`Ops` on tensors. It keeps the weights that it has read until `forget` is called."""
 
-    def __init__(self, parts: Parts, rounding: Rounding, outliers: Mapping[str, list[int]]) -> None:
-        self.outliers = outliers
+    def __init__(self, parts: Parts, rounding: Rounding, encodings: Encodings) -> None:
+        self.outliers: Mapping[str, list[int]] = encodings.outliers
+        self.cache_norms: Mapping[str, CacheNorm] = encodings.cache_norms
         self.parts = parts
         self.round = rounding
         self._weights: dict[str, tuple[Tensor, Tensor | None]] = {}
@@ -67,10 +73,7 @@ class Simulator:
 
     def linear(self, name: str, x: Tensor, part: str, cut: Cut = WHOLE) -> Tensor:
         weight, bias = self._read(part)
-        piece = cut.of(weight)
-        return self.round(
-            name, functional.linear(x, piece if cut.factor == 1 else piece * cut.factor, cut.of_bias(bias))
-        )
+        return self.round(name, functional.linear(x, cut.of_weight(weight), cut.of_bias(bias)))
 
     def normalize(self, name: str, x: Tensor) -> Tensor:
         return self.round(name, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.parts.spec.rms_norm_eps))
@@ -132,26 +135,42 @@ def simulator_of(
     parts = QuantizedParts(spec, quantized)
     if rows is not None:
         parts.weights = WithMedia(parts.weights, rows)
-    return Simulator(parts, rounding or _rounding_of(parts.encodings), parts.encodings.outliers)
+    return Simulator(parts, rounding or _rounding_of(parts.encodings), parts.encodings)
 
 
 @torch.no_grad()
 def simulate(
-    ops: Simulator, windows: list[list[int]], on_layer: Callable[[int, int], None] = lambda done, total: None
-) -> Callable[[int, slice], Tensor]:
+    ops: Simulator,
+    windows: list[list[int]],
+    on_layer: Callable[[int, int], None] = lambda done, total: None,
+    on_cache: Callable[[int, int, Cache[Tensor]], None] = lambda window, layer, cache: None,
+) -> Callable[[int, slice | list[int]], Tensor]:
     """Run windows with one layer in memory at a time. The result gives the logits of a window at some positions."""
     spec = ops.parts.spec
     residuals = [ops.embed(residual_name(0), torch.tensor([window])) for window in windows]
-    layers, lengths = range(spec.num_hidden_layers), set(map(len, windows))
-    masks = {length: ops.convert(MASK, torch.full((1, 1, length, length), HIDDEN).triu(1)) for length in lengths}
-    placements = {length: place(ops, spec, layers, length, length, mask, None) for length, mask in masks.items()}
-    for index in layers:
+    for index in range(spec.num_hidden_layers):
         ops.forget()
         for number, x in enumerate(residuals):
-            residuals[number], _ = run_layer(ops, spec, index, x, placements[x.shape[2]], None)
+            residuals[number], cache = _run_in_chunks(ops, index, x)
+            on_cache(number, index, cache)
         on_layer(index + 1, spec.num_hidden_layers)
     ops.forget()
     return lambda number, positions: run_head(ops, spec, residuals[number][:, :, positions])[0, 0]
+
+
+def _run_in_chunks(ops: Simulator, index: int, x: Tensor) -> tuple[Tensor, Cache[Tensor]]:
+    spec, results, past, start = ops.parts.spec, [], None, 0
+    for chunk in x.split(_CHUNK, 2):
+        stop = start + (length := chunk.shape[2])
+        mask = ops.convert(MASK, torch.full((1, 1, length, stop), HIDDEN).triu(start + 1))
+        positions = torch.arange(start, stop)[None] if start else None
+        placements = place(ops, spec, range(index, index + 1), length, stop, mask, positions)
+        result, new = run_layer(ops, spec, index, chunk, placements, past)
+        past = Cache(torch.cat([past.keys, new.keys], 3), torch.cat([past.values, new.values], 2)) if past else new
+        results.append(result)
+        start = stop
+    assert past is not None
+    return torch.cat(results, 2), past
 
 
 @torch.no_grad()

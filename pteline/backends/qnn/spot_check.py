@@ -1,41 +1,167 @@
-"""A bounded run on Qualcomm's emulator, which takes seconds for each token, through every shard and both methods."""
+"""A bounded run on Qualcomm's emulator, which takes seconds to minutes for each call.
+
+The simulation supplies the cache, so a call can stand anywhere in the context without the calls before it. Each call
+writes its own keys and values over the simulation's, and later calls read them.
+"""
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, field
+from itertools import accumulate
+from math import ceil
 from typing import Any
 
+import numpy
 import psutil
 import torch
 from torch import Tensor
 
-from pteline.checkpoint.frontend import STORY_PROMPT
-from pteline.checkpoint.tokenizer import Tokenizer
-from pteline.evaluation.ladder import repeated
-from pteline.runtime.hybrid import HybridSession, StaticModel
-from pteline.runtime.kv_updaters import KvUpdater
+from pteline.backends.qnn.graph import Cache, cache_names
+from pteline.evaluation.metrics import snr_db
+from pteline.process.progress import report_progress
+from pteline.quant.encodings import Encodings, StaticEncoding
+from pteline.runtime.hybrid import TOKEN_AXES, StaticModel, as_mask
+from pteline.runtime.kv_updaters import Array, along
 
-_POSITIONS = 64
-
-
-@dataclass(frozen=True)
-class Trace:
-    """Tokens that were fed from an empty cache, and the logits after each."""
-
-    tokens: list[int]
-    logits: Tensor
+_PREFILL_POSITIONS, _MOST_PREFILL_CALLS = 32, 8  # at each end of the context
+_LARGE, _SMALL = 500_000_000, 10_000_000  # in parameters
+_ROWS_A_DECODE = 32  # a prefill call takes as long as one decode call, and one more for each this many rows
 
 
 @dataclass(frozen=True)
-class SpotCheck:
-    traces: list[Trace]  # in the target's own mode
-    answers: dict[str, list[int]]  # greedy, by mode
-    modes_compared: tuple[Trace, Trace] | None  # hybrid and kv, for as long as they were fed the same
+class Call:
+    """Each stretch of positions sees the cache before its start, and itself."""
+
+    is_prefill: bool
+    stretches: tuple[range, ...]
+
+    @property
+    def positions(self) -> list[int]:
+        return [position for stretch in self.stretches for position in stretch]
+
+    @property
+    def cost(self) -> int:
+        return _ROWS_A_DECODE + len(self.positions)
 
 
-def answer_length(parameters: int) -> int:
-    return 16 if parameters < 10_000_000 else 4 if parameters < 500_000_000 else 2
+def plan_calls(context: int, chunk: int | None, parameters: int, first_decoded: int) -> list[Call]:
+    """Return calls of both methods at both ends of the context. `chunk` is None if there is no prefill graph."""
+    count = (4 if parameters >= _LARGE else 6 if parameters >= _SMALL else 12) * (1 if chunk else 2)
+    prefill = _prefill_calls(context, chunk, parameters) if chunk else []
+    last = range(context)[-count:]
+    reached = min(last.start, prefill[-1].positions[-1] + 1 if prefill else context)
+    others = {*range(first_decoded if chunk else 0, context)[:count], *range(reached)[-count:]} - {*last}
+    # Short calls go first, so that the time left is known early.
+    return [*map(_decode_call, last), *prefill, *map(_decode_call, sorted(others))]
+
+
+def _decode_call(position: int) -> Call:
+    return Call(False, (range(position, position + 1),))
+
+
+def _prefill_calls(context: int, chunk: int, parameters: int) -> list[Call]:
+    if parameters >= _LARGE and 2 * _PREFILL_POSITIONS <= chunk <= context // 2:
+        # One call serves both ends. It still passes the longest prompt that the stock runner takes.
+        opening = max(_PREFILL_POSITIONS, chunk // 4)
+        return [Call(True, (range(opening), range(context - chunk, context - opening)))]
+    calls = range(min(ceil(_PREFILL_POSITIONS / chunk), _MOST_PREFILL_CALLS, context // chunk))
+    starts = {start for number in calls for start in (number * chunk, context - (number + 1) * chunk)}
+    return [Call(True, (range(start, start + chunk),)) for start in sorted(starts)]
+
+
+class SuppliedCache:
+    """The keys and values of one text, as the file's own integers. A simulation fills it layer by layer."""
+
+    def __init__(self, encodings: Encodings) -> None:
+        self._ranges = encodings.ranges
+        self.arrays: dict[str, Array] = {}
+        self._axes: dict[str, int] = {}
+
+    def keep(self, layer: int, cache: Cache[Tensor]) -> None:
+        names = cache_names(layer)
+        for name, x, axis in zip((names.keys, names.values), (cache.keys, cache.values), TOKEN_AXES, strict=True):
+            self.arrays[name], self._axes[name] = _codes(x, self._ranges.get(name)), axis
+
+    @property
+    def names(self) -> list[str]:
+        """In the runner's order: every layer's keys, and then every layer's values."""
+        return [*self.arrays][::2] + [*self.arrays][1::2]
+
+    def past(self, name: str, width: int) -> Array:
+        held = along(self.arrays[name], self._axes[name], slice(width))
+        padding = [(0, 0)] * held.ndim
+        padding[self._axes[name]] = (0, width - held.shape[self._axes[name]])
+        return numpy.pad(held, padding)
+
+    def read(self, name: str, positions: list[int]) -> Tensor:
+        """Return the values at these positions, with the tokens first."""
+        return self.values_of(name, self.arrays[name].take(positions, self._axes[name]))
+
+    def values_of(self, name: str, codes: Array) -> Tensor:
+        x, grid = torch.from_numpy(codes.astype(numpy.float32)).movedim(self._axes[name], 0), self._ranges.get(name)
+        return (x - grid.zero_point) * grid.scale if grid else x
+
+    def write(self, name: str, positions: list[int], codes: Array) -> None:
+        axis = self._axes[name]
+        numpy.moveaxis(self.arrays[name], axis, 0)[positions] = numpy.moveaxis(codes, axis, 0)[: len(positions)]
+
+
+@dataclass
+class Emulated:
+    """What one method returned."""
+
+    logits: dict[int, Tensor] = field(default_factory=dict)  # by position
+    cache_sqnr: dict[str, float] = field(default_factory=dict)  # of each cache's new entries against the simulation's
+
+    def rows(self, positions: list[int]) -> Tensor:
+        return torch.stack([self.logits[position] for position in positions])
+
+
+def emulate(model: StaticModel, calls: list[Call], tokens: list[int], cache: SuppliedCache) -> dict[bool, Emulated]:
+    """Return the results of decode under False, and those of any prefill under True."""
+    positions = {
+        kind: sorted({p for c in calls if c.is_prefill == kind for p in c.positions}) for kind in (False, True)
+    }
+    simulated = {(kind, name): cache.read(name, held) for kind, held in positions.items() for name in cache.names}
+    results = {call.is_prefill: Emulated() for call in calls}
+    written: dict[tuple[bool, str], dict[int, Tensor]] = {key: {} for key in simulated}
+    costs = [0, *accumulate(call.cost for call in calls)]
+    for call, done in zip(calls, costs, strict=False):
+        report_progress(done, costs[-1])
+        logits, new = _run(model, call, tokens, cache)
+        results[call.is_prefill].logits |= zip(call.positions, logits, strict=False)
+        for name, codes in zip(cache.names, new, strict=True):
+            cache.write(name, call.positions, codes)
+            written[call.is_prefill, name] |= zip(call.positions, cache.values_of(name, codes), strict=False)
+    for kind, result in results.items():
+        for name in cache.names:
+            actual = torch.stack([written[kind, name][position] for position in positions[kind]])
+            result.cache_sqnr[name] = snr_db(simulated[kind, name], actual)
+    return results
+
+
+def _run(model: StaticModel, call: Call, tokens: list[int], cache: SuppliedCache) -> tuple[Tensor, list[Array]]:
+    length = model.prefill_length if call.is_prefill else 1
+    width, padding = model.context - length, [0] * (length - len(call.positions))
+    visible, row = numpy.eye(length, model.context, width, bool), 0
+    for stretch in call.stretches:
+        rows = slice(row, row := row + len(stretch))
+        visible[rows, : stretch.start] = True
+        visible[:, width:][rows, rows] = numpy.tri(len(stretch), dtype=bool)
+    logits, new = model.call(
+        call.is_prefill,
+        [tokens[position] for position in call.positions] + padding,
+        [as_mask(visible[None, None], model.mask_dtype)] * (1 + model.takes_window_mask),
+        call.positions + padding,
+        [cache.past(name, width) for name in cache.names] if width else [],
+    )
+    return model.dequantized(logits), new
+
+
+def _codes(x: Tensor, grid: StaticEncoding | None) -> Array:
+    if grid is None:
+        return x.numpy().copy()
+    return (x / grid.scale + grid.zero_point).round().clamp(0, grid.top).numpy().astype(f"uint{grid.bits}")
 
 
 @contextlib.contextmanager
@@ -48,42 +174,3 @@ def on_one_core() -> Iterator[None]:
         yield
     finally:
         process.cpu_affinity(cores)
-
-
-def spot_check(
-    model: StaticModel, updater: type[KvUpdater], tokenizer: Tokenizer, text: list[list[int]], new_tokens: int
-) -> SpotCheck:
-    """Continue a prompt greedily, then feed text on top of that cache. A hybrid file does the first in kv mode too."""
-    prompt = tokenizer.encode_prompt(STORY_PROMPT, raw=True)[: model.context // 4]
-    new_tokens = min(new_tokens, model.context // 4)
-    session = HybridSession(model, updater)
-    opening, answer = greedy_trace(session, prompt, new_tokens, tokenizer.size)
-    is_continued = session.position <= model.context - model.prefill_length
-    if not is_continued:
-        session.reset()  # the prefill graph has no room for this past
-    wanted = min(max(model.prefill_length, _POSITIONS), 4 * new_tokens * model.prefill_length)
-    tokens = repeated(text, min(wanted, model.context - session.position))
-    rest = Trace(tokens, session.feed_all(tokens))
-    joined = Trace(opening.tokens + rest.tokens, torch.cat([opening.logits, rest.logits]))
-    traces = [joined] if is_continued else [opening, rest]
-    if model.prefill is None:
-        return SpotCheck(traces, {"kv": answer}, None)
-    other, other_answer = greedy_trace(
-        HybridSession(model, updater, use_prefill=False), prompt, new_tokens, tokenizer.size
-    )
-    same = shared_length(opening.tokens, other.tokens)
-    compared = Trace(other.tokens[:same], opening.logits[:same]), Trace(other.tokens[:same], other.logits[:same])
-    return SpotCheck(traces, {"hybrid": answer, "kv": other_answer}, compared)
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
-
-
-def greedy_trace(session: HybridSession, prompt: list[int], count: int, vocabulary: int) -> tuple[Trace, list[int]]:
-    rows, answer = [session.feed_all(prompt)], []
-    while True:
-        answer.append(int(rows[-1][-1, :vocabulary].argmax()))
-        if len(answer) == count:
-            return Trace(prompt + answer[:-1], torch.cat(rows)), answer
-        rows.append(session.feed_all(answer[-1:]))

@@ -1,94 +1,119 @@
 """validate for Qualcomm: quality from the simulation, which a spot check on the emulator ties to the compiled file."""
 
+from collections.abc import Callable
+from functools import cache, partial
+from math import isnan
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from pteline.backends.qnn.audit import audit_encodings
+from pteline.backends.qnn.graph import Cache
 from pteline.backends.qnn.options import DELEGATE_ID
 from pteline.backends.qnn.sdk import load_sdk
-from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulator_of
-from pteline.backends.qnn.spot_check import SpotCheck, answer_length, on_one_core, shared_length, spot_check
+from pteline.backends.qnn.simulation import no_rounding, simulate, simulator_of
+from pteline.backends.qnn.spot_check import Emulated, SuppliedCache, emulate, on_one_core, plan_calls
 from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
+from pteline.backends.qnn.twin import twin_checks
 from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.checkpoint.reader import Checkpoint
+from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
-from pteline.evaluation.checks import agrees_in_snr, no_problems
-from pteline.evaluation.ladder import LogitsOf, compare, float32_error, reference_logits, streamed
-from pteline.evaluation.measurements import MEASUREMENTS_FILE, Answer, Check, Measurements
-from pteline.evaluation.metrics import Window, difference
+from pteline.evaluation.checks import no_problems, tensors_match
+from pteline.evaluation.context import WholeContext
+from pteline.evaluation.ladder import LogitsOf, compare, reference_logits
+from pteline.evaluation.measurements import MEASUREMENTS_FILE, TWIN, Answer, Check, FileRun, Measurements
+from pteline.evaluation.metrics import Window, difference, excess_of, snr_db
+from pteline.evaluation.parity import KL_CEILING, Parity
 from pteline.evaluation.reference import read_reference
 from pteline.evaluation.text_check import tokenizer_check
-from pteline.model.decoder import Parts
 from pteline.model.spec import ModelSpec, parameter_count
 from pteline.process.progress import report_progress
+from pteline.quant.encodings import ENCODINGS_FILE, Encodings
 from pteline.runtime.kernels import load_kernels
-from pteline.runtime.kv_updaters import UPDATERS
 from pteline.runtime.media_contracts import STATIC_EMBEDDINGS, runner_objections
 from pteline.runtime.program import ProgramSummary, summarize
 from pteline.runtime.session import load_program, static_model
 from pteline.store.bundle import MODEL_FILE, STATIC_MULTIMODAL_RUNNER, STATIC_RUNNER
 
+_EMULATOR = "Qualcomm's emulator on the host"
 _EMULATOR_NOTE = (
     "Qualcomm's emulator is too slow to score the whole text, so quality comes from the simulation, and the emulator "
     "is checked against that. The stock runner did not run; the file was checked against its contract."
 )
 _TWIN_NOTE = (
     "The emulator cannot load shared weights, so it ran a twin: the same graphs, compiled again without sharing. "
-    "model.pte itself was checked for its methods, signatures and encodings."
+    "model.pte itself was checked for its program, its encodings, and for holding the twin's weights."
 )
+_OPENING, _ENDING = 128, 128  # positions at which rounding is measured, and quality at the end of the context
+_CACHE_MARGIN_DB = 3.0  # a few entries of the worst layer scatter more than a whole tensor does
+
+Rows = Callable[[list[int]], Tensor]  # logits at these positions of the whole context
 
 
 @torch.no_grad()
 def measure(
     out: Path,
     checkpoint: Checkpoint,
-    kv_updater: str,
     reference: Path,
+    context: Path,
     quantized: Path,
     model: Path,
     twin: Path | None = None,
 ) -> None:
-    (tokens, states), spec, tokenizer = read_reference(reference), checkpoint.spec, checkpoint.tokenizer()
-    windows = [Window.second_half(window) for window in tokens]
-    expected = reference_logits(checkpoint, states, windows)
-    float_score = compare(expected, streamed(Parts(spec, checkpoint.weights()), windows), windows)
-    simulation = compare(expected, simulated_logits(spec, quantized, windows), windows)
-    own_error = float32_error(checkpoint, windows, expected, float_score)
-    del expected
-    report_progress(1, 4)
-
+    (tokens, states), whole, spec = read_reference(reference), WholeContext.read(context), checkpoint.spec
+    text, fed = [Window.second_half(window) for window in tokens], whole.tokens[:-1]
+    story = FloatAnswers.read(reference / ANSWERS_FILE).answers[STORY_PROMPT]
     load_kernels()  # before Qualcomm's libraries; see load_sdk
     program = summarize(model / MODEL_FILE)
     checks = _file_checks(model / MODEL_FILE, program, twin and twin / MODEL_FILE)
     checks.append(tokenizer_check(checkpoint.frontend.probes, reference))
+
+    encodings = Encodings.read(quantized / ENCODINGS_FILE)
+    supplied, opening = SuppliedCache(encodings), list(range(len(fed))[:_OPENING])
+    simulation = simulate(
+        simulator_of(spec, quantized),
+        [*tokens, fed],
+        report_progress,
+        lambda window, layer, cache: supplied.keep(layer, cache) if window == len(tokens) else None,
+    )
+    simulated: Rows = partial(simulation, len(tokens))
+    rounding_kl, rounding_db = _rounding(spec, quantized, fed[:_OPENING], simulated(opening), supplied)
+
     load_sdk()
     with on_one_core():
         graphs = static_model(load_program((twin or model) / MODEL_FILE))
-        seen = spot_check(graphs, UPDATERS[kv_updater], tokenizer, tokens, answer_length(parameter_count(spec)))
-    report_progress(3, 4)
-    notes = [_EMULATOR_NOTE, *([_TWIN_NOTE] if twin else []), *FileTraffic.read(model / TRAFFIC_FILE).notes()]
-    if seen.modes_compared:
-        shared, count = shared_length(*seen.answers.values()), len(seen.answers["kv"])
-        notes.append(f"On the emulator, hybrid and kv mode share the first {shared} of {count} greedy tokens.")
-    story = FloatAnswers.read(reference / ANSWERS_FILE).answers[STORY_PROMPT].tokens
+        chunk, first = graphs.prefill and graphs.prefill_length, min(len(story.prompt_tokens), len(fed) // 4)
+        seen = emulate(graphs, plan_calls(len(fed), chunk, parameter_count(spec), first), fed, supplied)
+    del graphs
+    unrounded = cache(lambda: simulate(simulator_of(spec, quantized, no_rounding), [fed]))
+    checks += _parity_checks(seen, Parity(encodings, rounding_kl), simulated, lambda at: unrounded()(0, at))
+    checks += [_cache_check(is_prefill, each, rounding_db) for is_prefill, each in seen.items()]
+
+    # Where both methods ran, decode counts: it gives all but one of an answer's tokens.
+    ran = Emulated(
+        {position: row for kind in (True, False) if kind in seen for position, row in seen[kind].logits.items()}
+    )
+    ending, spots = (whole.window(at) for at in (range(len(fed))[-_ENDING:], ran.logits))
+    expected = reference_logits(checkpoint, [*states, whole.states, whole.states], [*text, ending, spots])
+    ours, actual = simulated(spots.scored), ran.rows(spots.scored)
     Measurements(
-        float_graph=float_score,
-        float32_error=own_error,
-        simulation=simulation,
+        float_graph=whole.float_parity.score,
+        float32_error=whole.float_parity.float32_error,
+        simulation=compare(expected, lambda index: simulation(index, text[index].scored), text),
         host=None,
-        build_checks=checks + _emulator_checks(seen, spec, quantized),
-        program=program,
-        answers=[
-            Answer(
-                prompt=f"{STORY_PROMPT} ({mode} mode)",
-                text=tokenizer.decode(answer),
-                float_text=tokenizer.decode(story[: len(answer)]),
-            )
-            for mode, answer in seen.answers.items()
+        context_end=difference(expected(len(text)), simulated(ending.scored), len(fed) - 1),
+        excess=excess_of(expected(len(text) + 1), ours, actual, len(fed) - 1),
+        parity_kl=difference(ours, actual).kl,
+        runs=[
+            FileRun.of(model / MODEL_FILE, [] if twin else [_EMULATOR]),
+            *([FileRun.of(twin / MODEL_FILE, [_EMULATOR], TWIN)] if twin else []),
         ],
-        notes=notes,
+        build_checks=checks,
+        program=program,
+        answers=greedy_start(STORY_PROMPT, checkpoint.tokenizer(), ran, fed, story.prompt_tokens, story.tokens),
+        notes=[_EMULATOR_NOTE, *([_TWIN_NOTE] if twin else []), *FileTraffic.read(model / TRAFFIC_FILE).notes()],
     ).write(out / MEASUREMENTS_FILE)
     checkpoint.check_unchanged()
 
@@ -96,6 +121,19 @@ def measure(
 def simulated_logits(spec: ModelSpec, quantized: Path, windows: list[Window], rows: Tensor | None = None) -> LogitsOf:
     logits_of = simulate(simulator_of(spec, quantized, rows=rows), [window.tokens for window in windows])
     return lambda index: logits_of(index, windows[index].scored)
+
+
+def greedy_start(
+    label: str, tokenizer: Tokenizer, ran: Emulated, fed: list[int], prompt: list[int], float_answer: list[int]
+) -> list[Answer]:
+    """Return the file's greedy answer, which is known for as long as the text that it was fed is that answer."""
+    tokens = list(prompt)
+    while tokens == fed[: len(tokens)] and len(tokens) - 1 in ran.logits and len(tokens) <= len(prompt + float_answer):
+        tokens.append(int(ran.logits[len(tokens) - 1][: tokenizer.size].argmax()))
+    text, theirs = (
+        tokenizer.decode(each[: len(tokens) - len(prompt)]) for each in (tokens[len(prompt) :], float_answer)
+    )
+    return [Answer(prompt=label, text=text, float_text=theirs)] if tokens != prompt else []
 
 
 def _file_checks(model: Path, program: ProgramSummary, twin: Path | None) -> list[Check]:
@@ -106,35 +144,57 @@ def _file_checks(model: Path, program: ProgramSummary, twin: Path | None) -> lis
     on_cpu = [f"{name} runs {kernel} on the CPU" for name, method in methods.items() for kernel in method.kernel_calls]
     calls = ", ".join(f"{method.delegate_calls[DELEGATE_ID]} in {name}" for name, method in methods.items())
     equal = f"each of the {len(audit.tensors)} caches, edges and other shared tensors has one encoding in every graph"
-    checks = [
+    return [
         no_problems("shared_encodings", audit.mismatches, equal),
         no_problems("delegation", on_cpu, f"nothing{lookup} runs on the CPU; the delegate calls are {calls}"),
         no_problems("runner_contract", runner_objections(program)[runner], f"the signatures fit {runner}"),
+        *(twin_checks(model, twin, audit) if twin else []),
     ]
-    if twin:
-        other = summarize(twin)
-        same = (other.methods, other.metadata, audit_encodings(twin)) == (program.methods, program.metadata, audit)
-        problems = [] if same else ["the twin's signatures or encodings differ from those of model.pte"]
-        checks.append(no_problems("twin", problems, "the twin has the signatures and encodings of model.pte"))
-    return checks
 
 
-def _emulator_checks(seen: SpotCheck, spec: ModelSpec, quantized: Path) -> list[Check]:
-    def logits_in(simulator: Simulator) -> Tensor:
-        logits_of = simulate(simulator, [trace.tokens for trace in seen.traces])
-        return torch.cat([logits_of(index, slice(None)) for index in range(len(seen.traces))])
+def _rounding(
+    spec: ModelSpec, quantized: Path, tokens: list[int], simulated: Tensor, supplied: SuppliedCache
+) -> tuple[float, float]:
+    """Return how far rounding moves the simulation's logits in KL, and the SQNR of the cache that it moves most."""
+    sqnr: list[float] = []
 
-    simulated = logits_in(simulator_of(spec, quantized))
-    unrounded = logits_in(simulator_of(spec, quantized, no_rounding))
+    def compare_cache(window: int, layer: int, cache: Cache[Tensor]) -> None:
+        (exact := SuppliedCache(Encodings())).keep(layer, cache)
+        positions = list(range(len(tokens)))
+        sqnr.extend(snr_db(exact.read(name, positions), supplied.read(name, positions)) for name in exact.names)
 
-    def check(name: str, what: str, expected: Tensor, actual: Tensor) -> Check:
-        # Rounding is many decibels louder at some positions than at others, so it is measured at the same ones.
-        rounding = difference(simulated[: len(actual)], unrounded[: len(actual)]).snr_db
-        return agrees_in_snr(name, what, difference(expected, actual), rounding)
+    unrounded = simulate(simulator_of(spec, quantized, no_rounding), [tokens], on_cache=compare_cache)
+    return difference(unrounded(0, slice(None)), simulated).kl, min(sqnr)
 
-    emulated = torch.cat([trace.logits for trace in seen.traces])
-    checks = [check("simulation_parity", "the emulator and the simulation", simulated, emulated)]
-    if seen.modes_compared:
-        hybrid, kv = seen.modes_compared
-        checks.append(check("hybrid_parity", "hybrid and kv mode", hybrid.logits, kv.logits))
-    return checks
+
+def _parity_checks(seen: dict[bool, Emulated], parity: Parity, simulated: Rows, unrounded: Rows) -> list[Check]:
+    def check(
+        name: str, what: str, actual: Rows, at: list[int], other: Rows = simulated, rule: Parity = parity
+    ) -> Check:
+        return rule.check(name, what, other(at), actual(at), at[-1], partial(unrounded, at))
+
+    decode, prefill = seen[False], seen.get(True)
+    decoded = sorted(decode.logits)
+    checks = [check("simulation_parity", "the simulation in decode", decode.rows, decoded)]
+    if not prefill:
+        return checks
+    early = [position for position in sorted(prefill.logits) if position <= decoded[-1] // 2]
+    late = sorted(prefill.logits.keys() - early)
+    both = sorted(prefill.logits.keys() & decoded)
+    # Each is held to the simulation already, and they share few positions.
+    apart = Parity(parity.encodings, KL_CEILING)
+    return [
+        *checks,
+        check("prefill_parity", "the simulation in prefill", prefill.rows, early),
+        check("chunked_prefill", "the simulation in prefill at the end of the context", prefill.rows, late),
+        check("hybrid_parity", "prefill's logits in decode", decode.rows, both, prefill.rows, apart),
+    ]
+
+
+def _cache_check(is_prefill: bool, seen: Emulated, rounding_db: float) -> Check:
+    """The simulation supplied most of the cache, so the logits say little about what the file would put there."""
+    method = "prefill" if is_prefill else "decode"
+    worst = min(seen.cache_sqnr, key=lambda name: (not isnan(seen.cache_sqnr[name]), seen.cache_sqnr[name]))
+    what = f"the keys and values that {method} returns, at worst in {worst},"
+    sqnr, last = seen.cache_sqnr[worst], max(seen.logits)
+    return tensors_match(f"{method}_cache", what, sqnr, rounding_db - _CACHE_MARGIN_DB, last)

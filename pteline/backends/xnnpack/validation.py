@@ -13,10 +13,10 @@ def measure(
     checkpoint: Checkpoint,
     prefill_ar_len: int,
     reference: Path,
+    context: Path,
     quantized: Path,
     model: Path,
-    traced: Path | None = None,
 ) -> None:
-    measured = measure_on_host(checkpoint, prefill_ar_len, reference, quantized, model / MODEL_FILE, traced)
+    measured = measure_on_host(checkpoint, prefill_ar_len, reference, context, quantized, model / MODEL_FILE)
     measured.write(out / MEASUREMENTS_FILE)
     checkpoint.check_unchanged()

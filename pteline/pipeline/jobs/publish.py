@@ -85,7 +85,7 @@ def publish(
         versions={"pteline": __version__, **library_versions(), **tool_versions},
         precision=[row.model_dump() for row in Figures.read(judged / FIGURES_FILE).precision],
         measurements=verdict.model_dump(
-            mode="json", include={"passed", "gates", "rungs", "warnings", "device", "tuning"}
+            mode="json", include={"passed", "gates", "rungs", "warnings", "device", "tuning", "runs", "what_ran"}
         ),
         runner=_with_temperature(runner, verdict.measurements.program.metadata.get("get_logits_scale")),
         stand_ins={

@@ -1,5 +1,6 @@
 """calibrate: what transformers makes of the validation text, for every target to be scored against."""
 
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -13,18 +14,24 @@ from pteline.process.progress import report_progress
 from pteline.quant.windows import WINDOWS_FILE, Windows, token_windows
 
 _WINDOW_TOKENS = 256
-_TOKENS = 2048
+_WINDOWS_AT_ONCE = 8
 
 
-def score_reference(out: Path, checkpoint: Checkpoint, validation_text: TextSource) -> None:
+def score_reference(out: Path, checkpoint: Checkpoint, validation_text: TextSource, tokens: int) -> None:
     length, tokenizer = min(_WINDOW_TOKENS, checkpoint.spec.longest_context), checkpoint.tokenizer()
     tokenizer.write(out)  # for the stock runners
-    windows = token_windows(validation_text.samples, tokenizer, length, _TOKENS)
+    windows = token_windows(validation_text.samples, tokenizer, length, tokens)
     Windows(windows=windows).write(out / WINDOWS_FILE)
-    states = reference_states(checkpoint, windows, report_progress)
+    groups, states = [windows[at : at + _WINDOWS_AT_ONCE] for at in range(0, len(windows), _WINDOWS_AT_ONCE)], []
+    for number, group in enumerate(groups):
+        states += reference_states(checkpoint, group, partial(_report, number, len(groups)))
     save_file({str(index): state for index, state in enumerate(states)}, out / REFERENCE_FILE)
     prompts, count = report_prompts(tokenizer), answer_tokens(parameter_count(checkpoint.spec))
     pairs = zip(prompts.items(), greedy_answers(checkpoint, list(prompts.values()), count), strict=True)
     answers = {prompt: FloatAnswer(prompt_tokens=asked, tokens=tokens) for (prompt, asked), tokens in pairs}
     FloatAnswers(most_tokens=count, answers=answers).write(out / ANSWERS_FILE)
     checkpoint.check_unchanged()
+
+
+def _report(group: int, groups: int, done: int, total: int) -> None:
+    report_progress(group * total + done, groups * total)

@@ -1,0 +1,63 @@
+"""Centring and scaling each channel of an 8-bit KV cache, which the runner allows only one range for each layer.
+
+The first token is an attention sink (Xiao et al., 2023): most heads give it most of their weight. Its keys and values
+are several times smaller than other tokens', so a plain range keeps only two or three bits of them, and the error
+enters every later token alike. They hardly depend on the text, so the cache holds each token's distance from them.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from pteline.backends.qnn.graph import Cache, cache_names
+from pteline.backends.qnn.simulation import Simulator, simulate
+from pteline.quant.encodings import CacheNorm
+
+_VALUE_HEADROOM = 1.2
+_QUIET_SINK = 0.25  # of the mean square of its head's values
+_QUIETEST_CHANNEL = 1 / 64  # of the loudest; the queries take the same factors, and have only 16 bits
+
+
+def measure_cache_norms(ops: Simulator, windows: list[list[int]]) -> dict[str, CacheNorm]:
+    """Return a norm for each cache, by name, that brings its channels within -1 and 1."""
+    seen: dict[str, list[Tensor]] = defaultdict(list)  # each [heads, tokens, channels]
+    norms: dict[str, CacheNorm] = {}
+
+    def collect(window: int, layer: int, cache: Cache[Tensor]) -> None:
+        names = cache_names(layer)
+        seen[names.keys].append(cache.keys[0].mT)
+        seen[names.values].append(cache.values[0])
+        if window == len(windows) - 1:
+            # Softmax ignores what all keys have in common, unless a soft cap comes first.
+            norms[names.keys] = _key_norm(seen.pop(names.keys), not ops.parts.spec.attn_logit_softcapping)
+            norms[names.values] = _value_norm(seen.pop(names.values))
+
+    simulate(ops, windows, on_cache=collect)
+    return norms
+
+
+def _key_norm(keys: list[Tensor], is_centred: bool) -> CacheNorm:
+    """RoPE turns a pair of channels, so the two share a scale that holds at every position."""
+
+    def radius(x: Tensor) -> Tensor:
+        return torch.hypot(*x.chunk(2, -1))
+
+    center = _sink(keys) * is_centred
+    return _norm(center, (radius(torch.cat(keys, 1)).amax(1) + radius(center)).repeat(1, 2))
+
+
+def _value_norm(values: list[Tensor]) -> CacheNorm:
+    """The attention that softmax's rounding loses goes to the centre, so only a head with a quiet sink gets one."""
+    sink, every = _sink(values), torch.cat(values, 1)
+    center = sink * (sink.square().mean(-1, keepdim=True) < _QUIET_SINK * every.square().mean((1, 2))[:, None])
+    return _norm(center, _VALUE_HEADROOM * (every - center[:, None]).abs().amax(1))
+
+
+def _sink(windows: list[Tensor]) -> Tensor:
+    return torch.stack([x[:, 0] for x in windows]).median(0).values
+
+
+def _norm(center: Tensor, reach: Tensor) -> CacheNorm:
+    scale = reach.clamp(min=max(_QUIETEST_CHANNEL * float(reach.max()), 1e-6))
+    return CacheNorm(center=center.flatten().tolist(), scale=scale.flatten().tolist())

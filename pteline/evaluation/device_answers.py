@@ -1,0 +1,36 @@
+"""Scoring on the host every token that a device wrote."""
+
+from pathlib import Path
+
+import torch
+
+from pteline.checkpoint.reader import Checkpoint
+from pteline.device.agreement import Agreement
+from pteline.device.orders import Order
+from pteline.device.readings import Trial
+from pteline.evaluation.continuations import Continuation, Vocabulary, judge_continuations
+from pteline.evaluation.measurements import Subject
+from pteline.evaluation.subject import open_subject
+from pteline.runtime.stock_tokenizer import StockTokenizer
+
+
+@torch.no_grad()
+def judge_trials(
+    trials: dict[str, Trial], order: Order, checkpoint: Checkpoint, subject: Subject, tokenizer: Path, tie: float
+) -> dict[str, Agreement]:
+    """Return the agreement of each model that ran. An answer that several runs gave counts once."""
+    answers = {
+        label: dict.fromkeys(
+            Continuation(tuple(order.prompts[r.prompt].tokens), bytes.fromhex(r.answer), r.form, order.new_tokens)
+            for r in trial.readings
+        )
+        for label, trial in trials.items()
+        if not trial.failure
+    }
+    if not (distinct := list(dict.fromkeys(answer for each in answers.values() for answer in each))):
+        return {}
+    pieces = StockTokenizer(tokenizer).pieces(checkpoint.tokenizer().size)
+    # Qualcomm's runner has stop tokens of its own, which are special, and so have no text.
+    stops = {*checkpoint.tokens.stop_ids, *(token for token, piece in enumerate(pieces) if not piece)}
+    found = judge_continuations(distinct, open_subject(subject, checkpoint).logits, Vocabulary(pieces, stops), tie)
+    return {label: Agreement.of_all([found[distinct.index(one)] for one in each]) for label, each in answers.items()}
