@@ -57,6 +57,13 @@ def made_once(tmp_path_factory):
     return make
 
 
+@pytest.fixture
+def real_workspace(made_once, monkeypatch):
+    """One for all real models, so that they are calibrated and quantized once. TEST_WORKSPACE keeps it for a rerun."""
+    folder = os.environ.get("TEST_WORKSPACE") or made_once("real", lambda folder: None)
+    monkeypatch.setenv("PTELINE_WORKSPACE", str(folder))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _dvc_state(tmp_path_factory):
     os.environ["DVC_SITE_CACHE_DIR"] = str(tmp_path_factory.mktemp("dvc"))

@@ -1,6 +1,7 @@
 """The real model, and real installs. Run with `make test-real`."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -20,17 +21,58 @@ pytestmark = pytest.mark.real
 ROOT = Path(__file__).parents[1]
 SHIPPED = ROOT / "configs" / "smollm2-135m.yaml"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The rows of the accuracy table in docs/benchmarks.md, each with its target, its keys and its row in the README.
+FIGURES = {
+    "`8da4w`": ("cpu", {}, "CPU, 4 bits: KL and size"),
+    "`8da4w`, `effort: best`, `max_size_mb: 106`": (
+        "cpu",
+        {"effort": "best", "max_size_mb": 106},
+        "CPU, `effort: best` within 106 MB: KL",
+    ),
+    "`8da8w`": ("cpu", {"quantization": "8da8w"}, None),
+    "`16a8w`": ("sm8650", {}, "NPU, 16a8w: simulated KL and size"),
+    "`16a4w_block`": ("sm8650", {"quantization": "16a4w_block"}, None),
+}
+BETWEEN_MACHINES = 1.15
 
 
-@pytest.fixture(scope="module")
-def export(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("real"))
-
-    def run(quantization, target="cpu"):
-        arguments = ("run", SHIPPED, "--target", target, "--set", f"targets.{target}.quantization={quantization}")
-        return Path(project.json(*arguments)["targets"][target]["bundle"])
+@pytest.fixture
+def publish(real_workspace, tmp_path):
+    def run(target, **keys):
+        overrides = [word for key, value in keys.items() for word in ("--set", f"targets.{target}.{key}={value}")]
+        return Project(tmp_path).json("run", SHIPPED, "--target", target, *overrides, timeout=3 * 3600)["targets"][
+            target
+        ]
 
     return run
+
+
+@pytest.fixture
+def export(publish):
+    return lambda quantization, target="cpu": Path(publish(target, quantization=quantization)["bundle"])
+
+
+def figures_in(page, row):
+    """Return the first number in each cell of a table's row."""
+    (line,) = (line for line in (ROOT / page).read_text().splitlines() if line.startswith(f"| {row} |"))
+    return [float(number[0]) for cell in line.split("|")[2:] if (number := re.search(r"[\d.]+", cell))]
+
+
+@pytest.mark.parametrize(
+    "row", [row if target == "cpu" else pytest.param(row, marks=needs_npu()) for row, (target, *_) in FIGURES.items()]
+)
+def test_it_publishes_with_the_size_and_kl_that_the_docs_give(row, publish, tmp_path):
+    """TEST_WIKITEXT names the benchmark text, which the project lacks. Without it, only validate's KL is held."""
+    (target, keys, headline), (megabytes, kl, _, validated) = FIGURES[row], figures_in("docs/benchmarks.md", row)
+    result = publish(target, **keys)
+    assert result["status"] == "published"
+    print(row, result["metrics"])
+    if text := os.environ.get("TEST_WIKITEXT"):
+        print(score := Project(tmp_path).json("eval", result["bundle"], "--text", text, "--model", MODEL))
+        assert score["kl"] <= BETWEEN_MACHINES * kl
+    assert result["metrics"]["size_bytes"] / 1e6 == pytest.approx(megabytes, rel=0.01)
+    assert result["metrics"]["kl"] <= BETWEEN_MACHINES * validated
+    assert not headline or figures_in("README.md", headline)[0] == pytest.approx(kl, rel=0.03)
 
 
 @pytest.mark.parametrize("quantization", ["8da4w", "8da8w"])

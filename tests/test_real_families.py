@@ -1,6 +1,7 @@
 """Trained checkpoints of other families than SmolLM2. Run with `make test-real`; it needs 16 GB of memory."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from pteline.evaluation.ladder import logits_of
 from pteline.evaluation.metrics import Window
 from pteline.model.decoder import Parts
 from pteline.pipeline.jobs.trace import trace_model
-from test_runners import bundle_of, run_command
+from test_runners import run_command
 from tiny import transformers_logits
 
 pytestmark = pytest.mark.real
@@ -25,7 +26,14 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def project_for(model, folder):
-    config = {"name": "tiny", "model": {"source": model}, "targets": {"cpu": {"backend": "xnnpack", "effort": "fast"}}}
+    """At 8 bits little calibration is enough, which halves the time."""
+    config = {
+        "name": "family",
+        "model": {"source": model},
+        "calibration": {"tokens": 512},
+        "validation": {"tokens": 512},
+        "targets": {"cpu": {"backend": "xnnpack", "quantization": "8da8w"}},
+    }
     (folder / "pteline.yaml").write_text(json.dumps(config))
     return Project(folder)
 
@@ -48,11 +56,11 @@ def test_it_passes_plan_and_its_float_graph_matches_transformers(model, tmp_path
     assert error < 1e-3
 
 
-def test_granite_answers_in_the_stock_runner_and_stops(tmp_path):
-    project = project_for(GRANITE, tmp_path)
-    assert project.run(timeout=4 * 3600)["status"] == "published"
+def test_granite_answers_in_the_stock_runner_and_stops(real_workspace, tmp_path):
+    target = project_for(GRANITE, tmp_path).run(timeout=4 * 3600)
+    assert target["status"] == "published"
     prompt = AutoTokenizer.from_pretrained(GRANITE).apply_chat_template(
         QUESTION, add_generation_prompt=True, tokenize=False
     )
-    answer = run_command(bundle_of(project)[0], tmp_path, "stand-in", f"--prompt={prompt}").decode()
+    answer = run_command(Path(target["bundle"]), tmp_path, "stand-in", f"--prompt={prompt}").decode()
     assert "Paris" in answer and answer.endswith("<|end_of_text|>")

@@ -32,14 +32,14 @@ def photographs():
     }
 
 
-def test_smolvlm_describes_photographs_in_the_stock_runner(tmp_path):
+def test_smolvlm_describes_photographs_in_the_stock_runner(real_workspace, tmp_path):
     from transformers import Idefics3ImageProcessorPil
 
     questions = ("Can you describe this image?", "What stands out here, and why?", "Write a detailed caption.")
     rows = [{"prompt": question, "files": [str(path)]} for path in photographs() for question in questions]
     (data := tmp_path / "photographs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     arguments = ("run", SHIPPED, "--target", "cpu", "--set", f"validation.data={data}")
-    target = Project(tmp_path).json(*arguments)["targets"]["cpu"]
+    target = Project(tmp_path).json(*arguments, timeout=3 * 3600)["targets"]["cpu"]
     assert target["status"] == "published" and target["metrics"]["kl"] <= 0.15
 
     load_program(model := Path(target["bundle"], "model.pte"))  # registers the kernels

@@ -7,7 +7,7 @@ import torch
 
 from project import Project
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("real_workspace")]
 
 SHIPPED = Path(__file__).parents[1] / "configs" / "paged.yaml"
 MODELS = ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -16,7 +16,7 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):", "The capital of Fran
 
 def stage(project, name, model, target, *flags):
     arguments = (SHIPPED, "--target", target, "--set", f"model.source={model}", *flags)
-    return project.json("stage", name, *arguments)["targets"][target]
+    return project.json("stage", name, *arguments, timeout=3 * 3600)["targets"][target]
 
 
 @pytest.mark.parametrize("model", MODELS)
