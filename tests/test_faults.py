@@ -85,6 +85,7 @@ def test_the_right_file_passes_to_the_end_of_its_context_and_each_check_has_its_
         assert checks[name].unit == "kl" and 0 <= checks[name].value <= checks[name].limit <= KL_CEILING
     decode = "simulation_parity" if backend == "qnn" else "decode_parity"
     assert {checks[name].last_position for name in ("float_parity", "context_kl", decode)} == {CONTEXT - 1}
+    assert checks["context_kl"].value == pytest.approx(verdict.measurements.on_text.kl, rel=0.5)
     assert checks["chunked_prefill"].last_position >= CONTEXT - 2
     assert checks["delegation"].value is checks["delegation"].last_position is None
 

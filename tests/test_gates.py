@@ -11,8 +11,8 @@ from torch.nn import functional
 from pteline.backends.qnn.spot_check import plan_calls
 from pteline.checkpoint.reader import read_checkpoint
 from pteline.evaluation.checks import LOGIT_CEILING, MAX_LOGIT_ERROR, logits_match, no_problems, tensors_match
+from pteline.evaluation.context_probe import probe_positions
 from pteline.evaluation.gates import judge
-from pteline.evaluation.host_ladder import probe_positions
 from pteline.evaluation.ladder import compare, float32_error, reference_logits
 from pteline.evaluation.measurements import Measurements
 from pteline.evaluation.metrics import Scorer, Window
@@ -74,7 +74,7 @@ def test_good_figures_pass_and_the_device_is_not_run():
         ({"simulation__ppl_ratio": math.inf}, "quantize", "max_ppl_ratio"),
         ({"host__kl": 0.21}, "quantize", "the .pte on the host: KL to the float model"),
         ({"host__kl": 3, "build_checks": [BROKEN]}, "lower", "on the host: it broke"),
-        ({"context_end": SCORE | {"kl": 0.41}}, "quantize", "at the end of the context"),
+        ({"context_excess": {"kl": 0.31, "tokens": 9, "last_position": 9}}, "quantize", "end of the context adds"),
         ({"host": None, "excess": {"kl": 0.11, "tokens": 9, "last_position": 9}}, "quantize", "the emulator adds"),
         ({"host": None, "build_checks": [BROKEN]}, "lower", "on the emulator: it broke"),
     ],

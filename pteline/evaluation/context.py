@@ -38,6 +38,11 @@ class WholeContext:
     def window(self, positions: Iterable[int]) -> Window:
         return Window.at(self.tokens, positions)
 
+    def places_of(self, first: Window) -> list[int]:
+        """Return where the scored tokens of the text's first window stand here; nothing if that reaches as far."""
+        shift = len(self.tokens) - len(first.tokens)
+        return [position + shift for position in first.scored] if shift > len(self.tokens) // 4 else []
+
 
 @torch.no_grad()
 def score_float_graph(
@@ -59,14 +64,14 @@ def score_float_graph(
 
 
 def _text_of(checkpoint: Checkpoint, reference: Path, length: int) -> list[int]:
-    """Return the float model's story, and then the validation text.
+    """Return the float model's story, and then the validation text, with its first window last.
 
     Other text fills any gap between them. At the end it must not repeat, or the model would only copy.
     """
     tokenizer, story = checkpoint.tokenizer(), FloatAnswers.read(reference / ANSWERS_FILE).answers[STORY_PROMPT]
     opening, prefix = (story.prompt_tokens + story.tokens)[: length // 4], len(tokenizer.text_prefix)
-    text = [token for window in Windows.read(reference / WINDOWS_FILE).windows for token in window[prefix:]]
+    text = [token for window in Windows.read(reference / WINDOWS_FILE).windows[::-1] for token in window[prefix:]]
     if (gap := length - len(opening) - len(text)) > 0:
         other = token_windows(text_source([], "calibration").samples, tokenizer, length, length)
         text = repeated([window[prefix:] for window in other], gap) + text
-    return (opening + text)[:length]
+    return opening + text[len(opening) - length :]

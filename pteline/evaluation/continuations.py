@@ -11,10 +11,12 @@ from functools import cache
 
 from torch import Tensor
 
+from pteline.checkpoint.reader import Checkpoint
 from pteline.device.agreement import Agreement
 from pteline.device.readings import Form, token_bytes
 from pteline.evaluation.ladder import LogitsOf
 from pteline.evaluation.metrics import Window
+from pteline.runtime.stock_tokenizer import StockTokenizer
 
 _MEAN_SHARE = 0.1  # of a near tie, that an answer's tokens may lack on average, beside one whole tie
 _PASSES_PER_TOKEN = 4
@@ -34,6 +36,12 @@ class Continuation:
 class Vocabulary:
     pieces: Sequence[bytes]  # what a runner writes for each token
     stops: Collection[int]  # after which it may end
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, stock: StockTokenizer) -> "Vocabulary":
+        return cls(
+            list(map(stock.piece, range(checkpoint.tokenizer().size))), checkpoint.tokens.stop_ids or [stock.eos_id]
+        )
 
 
 def judge_continuations(answers: list[Continuation], host: Host, vocabulary: Vocabulary, tie: float) -> list[Agreement]:

@@ -29,8 +29,6 @@ def judge_trials(
     }
     if not (distinct := list(dict.fromkeys(answer for each in answers.values() for answer in each))):
         return {}
-    pieces = StockTokenizer(tokenizer).pieces(checkpoint.tokenizer().size)
-    # Qualcomm's runner has stop tokens of its own, which are special, and so have no text.
-    stops = {*checkpoint.tokens.stop_ids, *(token for token, piece in enumerate(pieces) if not piece)}
-    found = judge_continuations(distinct, open_subject(subject, checkpoint).logits, Vocabulary(pieces, stops), tie)
+    vocabulary = Vocabulary.of(checkpoint, StockTokenizer(tokenizer))
+    found = judge_continuations(distinct, open_subject(subject, checkpoint).logits, vocabulary, tie)
     return {label: Agreement.of_all([found[distinct.index(one)] for one in each]) for label, each in answers.items()}

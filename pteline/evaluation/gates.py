@@ -29,7 +29,7 @@ from pteline.store.margins import Baseline
 VERDICT_FILE = "validation.json"
 
 _HARMLESS_OVERLAP = 0.1  # a chat template repeats itself
-_CONTEXT_END_MARGIN = 2  # times max_kl: those are few positions, of other text than the limit was chosen on
+_CONTEXT_END_MARGIN = 2  # times max_kl: it is measured on about 100 positions
 
 _UNITS: dict[str, Unit] = {"kl": "kl", "perplexity": "perplexity"}
 _ADVICE = {
@@ -150,9 +150,8 @@ def _with_device(runs: list[FileRun], result: DeviceResult | None) -> list[FileR
 
 
 def _text_rungs(measured: Measurements, gates: Gates, checks: list[Check], beside_stable: list[Check]) -> list[Rung]:
-    what = f"KL to the float model at the end of the context ({_CONTEXT_END_MARGIN} times max_kl)"
-    end, limit = measured.context_end, _CONTEXT_END_MARGIN * gates.max_kl
-    at_end = [at_most("context_kl", what, end.kl, limit, "kl", "quantize", end.last_position)] if end else []
+    limit, adder = _CONTEXT_END_MARGIN * gates.max_kl, "the end of the context"
+    at_end = _with_excess("context_kl", measured.on_text, adder, measured.context_excess, limit, "quantize")
     simulated = partial(_rung, "simulation", "the quantized simulation", measured.simulation)
     if measured.host:
         on_host = checks + _quality(measured.host, gates) + at_end + beside_stable
@@ -161,20 +160,19 @@ def _text_rungs(measured: Measurements, gates: Gates, checks: list[Check], besid
             _rung("host", "the .pte on the host", measured.host, on_host),
         ]
     file = "a twin of the .pte" if any(run.file == TWIN for run in measured.runs) else "the .pte"
-    compiled = _with_excess(measured.simulation, measured.excess, gates.max_kl, "quantize")
+    compiled = _with_excess("max_kl", measured.simulation, "the emulator", measured.excess, gates.max_kl, "quantize")
     return [
         simulated(_quality(measured.simulation, gates) + at_end),
         _rung("host", f"{file} on the emulator", None, checks + compiled + beside_stable),
     ]
 
 
-def _with_excess(simulation: Score, excess: Excess | None, limit: float, cause: str) -> list[Check]:
-    """The emulator runs too few positions for a score of its own, but at those it can be set beside the simulation."""
+def _with_excess(name: str, score: Score, adder: str, excess: Excess | None, limit: float, cause: str) -> list[Check]:
+    """A few positions give no score of their own, since KL varies with the text. They do show what is added to one."""
     if excess is None:
         return []
-    added = f"the {excess.kl:+.2g} that the emulator adds over {excess.tokens} positions"
-    what = f"KL to the float model (max_kl), with {added},"
-    return [at_most("max_kl", what, simulation.kl + excess.kl, limit, "kl", cause, excess.last_position)]
+    what = f"KL to the float model, with the {excess.kl:+.2g} that {adder} adds over {excess.tokens} positions,"
+    return [at_most(name, what, score.kl + excess.kl, limit, "kl", cause, excess.last_position)]
 
 
 def _rung(name: str, title: str, score: Score | None, checks: list[Check]) -> Rung:
@@ -207,7 +205,7 @@ def _media_rungs(
             media.whole,
             [check for check in media.build_checks if check.passed]
             + within(media.whole, limit, culprit)
-            + _with_excess(media.whole, media.excess, limit, culprit)
+            + _with_excess("max_kl", media.whole, "the emulator", media.excess, limit, culprit)
             + beside_stable,
         ),
     ]

@@ -1,7 +1,6 @@
 """The ladder for a file that the host runs at full speed, and so is scored on the whole validation text."""
 
 from functools import cache
-from itertools import accumulate, cycle, takewhile
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
 from pteline.evaluation.checks import no_problems
 from pteline.evaluation.context import WholeContext
+from pteline.evaluation.context_probe import ContextProbe
 from pteline.evaluation.ladder import logits_of, reference_logits
 from pteline.evaluation.measurements import Answer, Check, FileRun, Measurements
 from pteline.evaluation.metrics import Scorer, Window, difference, session_logits
@@ -30,7 +30,6 @@ from pteline.runtime.session import Session, open_session
 from pteline.store.bundle import MULTIMODAL_RUNNER, TEXT_RUNNER
 
 _PARITY_WINDOWS = 4  # their logits are held at once
-_OPENING, _ENDING = 160, 144  # tokens of the context that are fed in short calls
 
 
 @torch.no_grad()
@@ -48,9 +47,8 @@ def measure_on_host(
     session, program = open_session(path), summarize(path)
     # Attention is causal, so a window that is cut to the context still has its reference.
     text = [Window.second_half(window[: session.context]) for window in tokens]
-    opening, ending = probe_positions(session.context)
-    probe = whole.window([*opening, *ending])
-    windows, parts = [*text, probe], SimulatedParts(spec, quantized)
+    probe, parts = ContextProbe(whole), SimulatedParts(spec, quantized)
+    windows = [*text, probe.window]
     simulation = logits_of(parts, quantized, windows, lambda done, total: report_progress(done, 2 * total))
     expected = reference_logits(checkpoint, [*states, whole.states], windows)
 
@@ -58,51 +56,41 @@ def measure_on_host(
     def unrounded(index: int) -> Tensor:
         return logits_of(QuantizedParts(spec, quantized), quantized, [windows[index]])(0)
 
-    simulated, host, pairs = Scorer(), Scorer(), []
+    simulated, host, held = Scorer(), Scorer(), []
     for index, window in enumerate(text):
         report_progress(len(windows) + index, 2 * len(windows))
         theirs, ours, actual = expected(index), simulation(index), session_logits(session, window)
         simulated.add_window(theirs, ours, window)
         host.add_window(theirs, actual, window)
+        if index == 0:
+            at_end = probe.run_to_the_end(session)
+            context_excess = probe.excess(expected(len(text)), at_end, window, (theirs, actual))
         if index < _PARITY_WINDOWS:
-            pairs.append((ours, session_logits(exact, window) if exact else actual))
-    rounding_kl = difference(unrounded(0), pairs[0][0]).kl if parts.encodings.activations else 0.0
+            held.append((ours, session_logits(exact, window) if exact else actual))
+
+    rounding_kl = difference(unrounded(0), held[0][0]).kl if parts.encodings.activations else 0.0
     parity = Parity(parts.encodings, rounding_kl, whole.float_parity.float32_error)
-    ours, actual = map(torch.cat, zip(*pairs, strict=True))
-    parity_kl = difference(ours, actual).kl
+    ours, actual = map(torch.cat, zip(*held, strict=True))
+    parity_kl, last = difference(ours, actual).kl, max(window.scored[-1] for window in text[: len(held)])
+    at_end = probe.run_to_the_end(exact) if exact else at_end
     checks = [
         parity.check(
             "simulation_parity",
             "the simulation in decode",
             ours,
             actual,
-            max(window.scored[-1] for window in text[:_PARITY_WINDOWS]),
-            lambda: torch.cat([unrounded(index) for index in range(len(pairs))]),
-        )
-    ]
-
-    def rows_at(positions: list[int], logits: Tensor) -> Tensor:
-        return logits[[probe.scored.index(position) for position in positions]]
-
-    def probed(name: str, what: str, positions: list[int], actual: Tensor) -> Check:
-        ours, other = rows_at(positions, simulation(len(text))), f"the simulation {what}"
-        return parity.check(name, other, ours, actual, positions[-1], lambda: rows_at(positions, unrounded(len(text))))
-
-    at_end = session_logits(session, last := whole.window(ending))
-    context_end = difference(rows_at(ending, expected(len(text))), at_end, ending[-1])
-    at_end, at_start = session_logits(exact, last) if exact else at_end, whole.window(opening)
-    checks += [
-        probed("prefill_parity", "in prefill", opening, session_logits(exact or session, at_start)),
-        probed("chunked_prefill", "in prefill at the end of the context", ending[::2], at_end[::2]),
-        probed("decode_parity", "in decode at the end of the context", ending[1::2], at_end[1::2]),
+            last,
+            lambda: torch.cat([unrounded(index) for index in range(len(held))]),
+        ),
+        *probe.parity_checks(parity, exact or session, at_end, simulation(len(text)), lambda: unrounded(len(text))),
         _delegation(program),
         tokenizer_check(checkpoint.frontend.probes, reference),
     ]
-    places = ["ExecuTorch's runtime on the host"]
+    ran_on = ["ExecuTorch's runtime on the host"]
     if isinstance(session, PagedModel):
         checks.append(_batch_parity(parity, session, tokens, quantized, checkpoint))
     else:
-        places.append(f"the stock {MULTIMODAL_RUNNER if spec.encoder else TEXT_RUNNER} on the host")
+        ran_on.append(f"the stock {MULTIMODAL_RUNNER if spec.encoder else TEXT_RUNNER} on the host")
         if not spec.encoder:
             prompt = whole.tokens[: min(prefill_ar_len + 3, session.context // 2)]
             tie = parity.near_tie(parity_kl, is_exact=not exact)
@@ -112,24 +100,13 @@ def measure_on_host(
         float32_error=whole.float_parity.float32_error,
         simulation=simulated.score(),
         host=host.score(),
-        context_end=context_end,
+        context_excess=context_excess,
         parity_kl=parity_kl,
-        runs=[FileRun.of(path, places)],
+        runs=[FileRun.of(path, ran_on)],
         build_checks=checks,
         program=program,
         answers=_answers(session, checkpoint.tokenizer(), FloatAnswers.read(reference / ANSWERS_FILE)),
     )
-
-
-def probe_positions(context: int) -> tuple[list[int], list[int]]:
-    """Return where to read logits in two conversations, since a call gives only those of its last token.
-
-    The first is all prefill, in calls of several lengths. The second takes whole chunks to near the end of the
-    context, and from there alternates a prefill of two tokens with one decoded token.
-    """
-    opening = takewhile(lambda end: end <= min(_OPENING, context), accumulate(cycle((2, 5, 3, 2, 4))))
-    decoded = range(context - 1, context - 1 - min(_ENDING, context // 2), -3)[::-1]
-    return [end - 1 for end in opening], [position for last in decoded for position in (last - 1, last)]
 
 
 def _batch_parity(

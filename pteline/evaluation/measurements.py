@@ -38,11 +38,11 @@ class Score(Record):
 
 
 class Excess(Record):
-    """How much further from transformers an emulator is than the simulation, at the positions that it ran."""
+    """How much further from transformers one run is than another, on the same tokens."""
 
     kl: float
     tokens: int
-    last_position: int
+    last_position: int | None
 
 
 class TaskResult(Record):
@@ -131,7 +131,7 @@ class MediaMeasurements(Stored):
     whole: Score
     build_checks: list[Check]
     answers: list[Answer]
-    excess: Excess | None = None
+    excess: Excess | None = None  # of the emulator over the simulation
 
 
 class FloatParity(Stored):
@@ -145,9 +145,8 @@ class Measurements(Stored):
     float_graph: Score
     simulation: Score
     host: Score | None  # None where the host only emulates the device, too slowly to score the whole text
-    # Against transformers at the end of the context: the file, or the simulation where `host` is None.
-    context_end: Score | None = None
-    excess: Excess | None = None
+    context_excess: Excess | None = None  # of the end of the context over a short window, in what `on_text` scores
+    excess: Excess | None = None  # of the emulator over the simulation
     parity_kl: float = 0.0  # from the simulation to the file
     runs: list[FileRun] = []
     build_checks: list[Check]  # that the file computes what was quantized; no config loosens them

@@ -97,9 +97,8 @@ def difference(expected: Tensor, actual: Tensor, last_position: int | None = Non
     return scorer.score()
 
 
-def excess_of(expected: Tensor, simulated: Tensor, actual: Tensor, last_position: int) -> Excess:
-    kl = difference(expected, actual).kl - difference(expected, simulated).kl
-    return Excess(kl=kl, tokens=len(actual), last_position=last_position)
+def excess_of(score: Score, over: Score) -> Excess:
+    return Excess(kl=score.kl - over.kl, tokens=score.tokens, last_position=score.last_position)
 
 
 def snr_db(expected: Tensor, actual: Tensor) -> float:

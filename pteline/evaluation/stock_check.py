@@ -40,14 +40,14 @@ def runner_check(
     tie: float,
 ) -> Check:
     answer = run(count := min(_NEW_TOKENS, session.context - len(prompt)))
-    pieces, stops = stock.pieces(checkpoint.tokenizer().size), checkpoint.tokens.stop_ids
-    if answer.failure and not _chose_padding(session, prompt, answer, len(pieces), tie):
+    vocabulary = Vocabulary.of(checkpoint, stock)
+    if answer.failure and not _chose_padding(session, prompt, answer, len(vocabulary.pieces), tie):
         return no_problems(_NAME, [f"in the stock runner, it failed: {answer.failure}"], "")
     count = len(answer.pieces) if answer.was_cut or answer.failure else count
     (agreement,) = judge_continuations(
         [Continuation(tuple(prompt), b"".join(answer.pieces), "bytes", count)],
         lambda windows: lambda index: session_logits(session, windows[index]),
-        Vocabulary(pieces, stops or [stock.eos_id]),
+        vocabulary,
         tie,
     )
     return agreement_check(_NAME, f"in the stock runner, {agreement}", agreement, "lower")

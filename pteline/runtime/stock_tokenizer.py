@@ -27,9 +27,6 @@ class StockTokenizer:
         length = bisect_right(range(1, len(text) + 1), most, key=lambda n: len(self.encode(text[:n], starts_a_text)))
         return text[: max(length, 1)]
 
-    def pieces(self, size: int) -> list[bytes]:
-        return list(map(self.piece, range(size)))
-
     def piece(self, token: int) -> bytes:
         """What a runner writes for this token."""
         try:

@@ -78,7 +78,7 @@ def measure_media(
                 "media_parity", "the simulation of the same embeddings", simulated, actual, last, lambda: exact
             ),
         ],
-        "excess": excess_of(expected, before, answered, last),
+        "excess": excess_of(difference(expected, answered, last), difference(expected, before)),
         "answers": greedy_start(sample.label, tokenizer, ran, fed, sample.prompt, sample.float_answer),
     }
     measured.model_copy(update=update).write(out / MEDIA_MEASUREMENTS_FILE)

@@ -46,7 +46,7 @@ _TWIN_NOTE = (
     "The emulator cannot load shared weights, so it ran a twin: the same graphs, compiled again without sharing. "
     "model.pte itself was checked for its program, its encodings, and for holding the twin's weights."
 )
-_OPENING, _ENDING = 128, 128  # positions at which rounding is measured, and quality at the end of the context
+_OPENING = 128  # the positions at which rounding is measured
 _CACHE_MARGIN_DB = 3.0  # a few entries of the worst layer scatter more than a whole tensor does
 
 Rows = Callable[[list[int]], Tensor]  # logits at these positions of the whole context
@@ -95,16 +95,20 @@ def measure(
     ran = Emulated(
         {position: row for kind in (True, False) if kind in seen for position, row in seen[kind].logits.items()}
     )
-    ending, spots = (whole.window(at) for at in (range(len(fed))[-_ENDING:], ran.logits))
-    expected = reference_logits(checkpoint, [*states, whole.states, whole.states], [*text, ending, spots])
-    ours, actual = simulated(spots.scored), ran.rows(spots.scored)
+    spots, last = whole.window(ran.logits), len(fed) - 1
+    expected = reference_logits(checkpoint, [*states, whole.states], [*text, spots])
+    theirs, ours, actual = expected(len(text)), simulated(spots.scored), ran.rows(spots.scored)
+    context_excess = None
+    if far := whole.places_of(text[0]):
+        at_end = difference(reference_logits(checkpoint, [whole.states], [whole.window(far)])(0), simulated(far), last)
+        context_excess = excess_of(at_end, difference(expected(0), simulation(0, text[0].scored)))
     Measurements(
         float_graph=whole.float_parity.score,
         float32_error=whole.float_parity.float32_error,
         simulation=compare(expected, lambda index: simulation(index, text[index].scored), text),
         host=None,
-        context_end=difference(expected(len(text)), simulated(ending.scored), len(fed) - 1),
-        excess=excess_of(expected(len(text) + 1), ours, actual, len(fed) - 1),
+        context_excess=context_excess,
+        excess=excess_of(difference(theirs, actual, last), difference(theirs, ours)),
         parity_kl=difference(ours, actual).kl,
         runs=[
             FileRun.of(model / MODEL_FILE, [] if twin else [_EMULATOR]),
