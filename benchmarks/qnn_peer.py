@@ -17,7 +17,7 @@ _UNUSED = ("datasets", "lm_eval", "soundfile", "torchtune", "torchvision")
 def compile_command(checkpoint: Path, folder: Path) -> list[str]:
     """It calibrates on one conversation, the least that it takes, so that its time is as short as can be."""
     write_meta_checkpoint(checkpoint, folder)
-    chat = next(sample for sample in text_source([], "calibration").samples if isinstance(sample, list))
+    chat = next(sample.messages for sample in text_source([], "calibration").samples if not isinstance(sample, str))
     (folder / "samples.json").write_text(json.dumps([{"messages": chat}]))
     options = {
         "decoder_model": "smollm2_135m",

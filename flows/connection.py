@@ -95,7 +95,8 @@ def _own_server(workspace: Workspace, logs: Path, ui: Address | None, meanwhile:
             started = home / "started"
             # SQLite cannot resume a first start that was cut off. All that is lost here is Prefect's own history.
             if not started.exists() or _is_damaged(home / "prefect.db"):
-                shutil.rmtree(workspace.prefect, ignore_errors=True)
+                for folder in (home, workspace.prefect_results):
+                    shutil.rmtree(folder, ignore_errors=True)
             home.mkdir(parents=True, exist_ok=True)
             messages = stack.enter_context(start_child(call))
             try:

@@ -1,11 +1,40 @@
 """Addresses as people write them, and keeping credentials out of them."""
 
 import re
+from pathlib import Path
+
+from pteline.errors import InputError
 
 _S3_ADDRESS = re.compile(r"s3://([A-Za-z0-9][\w.-]{1,254})(?:/(.*))?", re.IGNORECASE)
 # A password or a token before the host. An SSH user's name is no secret.
 _USER_INFO = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*@|(?<=://)(?<!ssh://)[^\s/@]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?\S*=\S*")  # as a signed address has
+_VARIABLE = re.compile(r"\$\{?\w+\}?|\$\(\w+\)|%\w+%|\{\{.*?\}\}|<\w+>")
+_SCHEME = re.compile(r"\s*([\w.@-]+:|s3//)", re.IGNORECASE)
+
+
+def check_spelling(place: str, base: Path) -> None:
+    """Refuse a slip that would make a folder of that name. One that is there, or starts with ./, is meant."""
+    new = [path.name for path in (base / place, *(base / place).parents) if not path.exists()]
+    if place.startswith("./") or not new:
+        return
+    if variable := _VARIABLE.search("/".join(new)):
+        raise ValueError(f"{variable[0]} is a variable, which pteline does not fill in. Write its value, or pass that.")
+    if (scheme := _SCHEME.match(place)) and not is_s3(place) and not (base / Path(place).parts[0]).exists():
+        raise ValueError(
+            f"'{place}' starts with {scheme[1]} and is no address. Write S3 as s3://bucket/folder, with two slashes, "
+            "and a folder of that name with ./ before it."
+        )
+
+
+def folder_for(option: str, path: Path) -> Path:
+    """Return the absolute folder that an option names."""
+    try:
+        check_spelling(str(path), Path.cwd())
+    except ValueError:
+        advice = "not an address or a variable. For a folder of that name, make it first"
+        raise InputError(f"{option}: {path} should be a folder on this machine, {advice}.") from None
+    return path.expanduser().absolute()
 
 
 def is_s3(location: str) -> bool:

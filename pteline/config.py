@@ -20,21 +20,23 @@ from pydantic import (
     model_validator,
 )
 
-from pteline.addresses import is_s3, keys_with_secrets, s3_address, without_secrets
+from pteline.addresses import check_spelling, is_s3, keys_with_secrets, s3_address, without_secrets
 from pteline.backends import BACKENDS
 from pteline.backends.protocol import TargetOptions
 from pteline.checkpoint.source import ModelSource, expanded
 from pteline.data.locations import absolute_location
+from pteline.data.rows import Columns
 from pteline.device.options import DeviceGates
-from pteline.documents import describe_problems, parse_yaml, read_mapping, refuse, without_blanks
+from pteline.documents import describe_problems, parse_yaml, read_mapping, refuse
 from pteline.errors import InputError, suggestion
 from pteline.quant.recipe import FormatVersion, read_recipe
-from pteline.records import Settings
+from pteline.records import Settings, without_blanks
 from pteline.schedule import Schedule
 from pteline.store.margins import Margins
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
-_ENCODER_KEY = "encoder_quantization"
+# In --set, any other value is text as it stands: YAML would end it at a `#`, or take its `*` for an alias.
+_YAML_VALUE = re.compile(r"[\w.+~-]*|[\[{\"'].*|\w+: .*", re.DOTALL)
 _NAME_RULE = "it names a folder, so use only letters, digits, '.', '_' and '-', and start with a letter or digit."
 _NO_SECRETS = (
     "this address holds a credential, which would reach logs and manifests. Take it out, and let AWS's variables or "
@@ -51,6 +53,8 @@ def checked_name(name: str) -> str:
 def absolute_remote(remote: str, base: Path) -> str:
     if without_secrets(remote) != remote:
         raise ValueError(_NO_SECRETS)
+    if "://" not in remote or is_s3(remote):
+        check_spelling(remote, base)
     if is_s3(remote):
         return s3_address(remote)
     if "://" in remote and not remote.startswith("file://"):
@@ -71,18 +75,20 @@ def _located(given: str, info: ValidationInfo) -> str:
 
 _DataFiles = Annotated[
     list[Annotated[str, AfterValidator(_located)]],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value),
 ]
 
 
 class CalibrationConfig(Settings):
     data: _DataFiles = Field(default_factory=list)
+    columns: Columns = {}
     tokens: int | None = Field(default=None, ge=16)  # None leaves it to each target's effort
     seed: int = Field(default=0, ge=0, lt=2**63)
 
 
 class ValidationConfig(DeviceGates):
     data: _DataFiles = Field(default_factory=list)
+    columns: Columns = {}
     tokens: int | None = Field(default=None, ge=16, le=131072)  # None is the default, with a warning if there is more
     max_kl: PositiveFloat | None = None
     max_ppl_ratio: PositiveFloat | None = None
@@ -156,10 +162,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 def config_from(content: dict[str, Any], base: Path, origin: object, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         content = _with_override(content, override)
-    content = {
-        key: without_blanks(section) if isinstance(section, dict) and key != "targets" else section
-        for key, section in without_blanks(content).items()
-    }
+    content = dict(content)
     if exposed := keys_with_secrets(content):  # first, since other problems quote their values
         raise refuse(origin, [f"{key}: {_NO_SECRETS}" for key in exposed])
     problems: list[str] = []
@@ -179,7 +182,8 @@ def _with_override(content: dict[str, Any], override: str) -> dict[str, Any]:
     parts = key.strip().split(".")
     if not equals or not all(parts):
         raise InputError(f"--set {override}: write KEY=VALUE, such as targets.cpu.max_seq_len=512.")
-    return _with_value(content, parts, parse_yaml(text, f"--set {key}"))
+    text = text.strip()
+    return _with_value(content, parts, parse_yaml(text, f"--set {key}") if _YAML_VALUE.fullmatch(text) else text)
 
 
 def _with_value(section: Any, parts: list[str], value: Any) -> Any:
@@ -207,8 +211,8 @@ def _read_targets(given: dict[str, Any], base: Path, problems: list[str]) -> dic
             problems.append(f"{where}.backend: {cause} {suggestion(chosen, BACKENDS)}")
             continue
         backend = BACKENDS[chosen]
-        content = {str(key): value for key, value in content.items()} | {"backend": chosen}
-        for key in ["quantization"] * ("quantization" in content) + [_ENCODER_KEY] * bool(content.get(_ENCODER_KEY)):
+        content = without_blanks(content) | {"backend": chosen}
+        for key in filter(content.get, ("quantization", "encoder_quantization")):
             try:
                 content[key] = _find_recipe(content[key], backend.recipes, base)
             except InputError as error:
@@ -222,7 +226,7 @@ def _read_targets(given: dict[str, Any], base: Path, problems: list[str]) -> dic
 
 
 def _find_recipe(given: object, built_in: Sequence[str], base: Path) -> str:
-    text = "" if given is None else str(given).strip()
+    text = str(given).strip()
     if text.lower() in built_in:
         return text.lower()
     path = base / expanded(text)

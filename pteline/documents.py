@@ -1,7 +1,7 @@
 """Reading the text and YAML files that people write, and explaining what is wrong with them."""
 
-import codecs
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +9,14 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, events
-from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from pteline.errors import InputError, suggestion
 
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]  # the first that fits counts
+_MOST_CHAOS = 0.7  # Russian or Chinese text that is read as Western has more
+_SPACING_TAB = re.compile(r"(?<=\w:)\t+|(?<!\t)\t+(?=#)")  # YAML allows these, and the parser does not
 _MOST_YAML_BYTES = 128_000
 _MOST_YAML_DEPTH = 16
 _MOST_YAML_VALUES = 20_000  # with aliases written out
@@ -25,8 +28,19 @@ def check_not_a_pointer(head: bytes, origin: object) -> None:
         raise InputError(f"{origin} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
+def decoded(content: bytes, origin: object) -> tuple[str, str]:
+    """Return the text and its encoding. Among more encodings than these, a short file is often guessed wrong."""
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(content, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if not match or (match.encoding == "cp1252" and match.chaos > _MOST_CHAOS) or "\0" in str(match):
+        raise InputError(f"{origin} is not text in UTF-8, UTF-16 or Windows-1252. If it is text, save it as UTF-8.")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n"), match.encoding
+
+
 def read_text(path: Path, most_bytes: int | None = None) -> str:
-    """The same text, whatever byte-order mark and line ends an editor chose."""
+    """Return the same text, whatever encoding and line ends an editor chose."""
     try:
         with path.open("rb") as file:
             content = file.read(most_bytes + 1 if most_bytes else -1)
@@ -35,15 +49,7 @@ def read_text(path: Path, most_bytes: int | None = None) -> str:
     if most_bytes and len(content) > most_bytes:
         raise InputError(f"{path} is larger than {most_bytes:,} bytes, the limit for such a file. Check the path.")
     check_not_a_pointer(content, path)
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds binary data. Give a text file, saved as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decoded(content, path)[0]
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
@@ -58,11 +64,28 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     return content
 
 
+class _AsTyped(SafeConstructor):
+    """A number remembers its spelling, for a key that takes text: `1.10` and `007` are other names than 1.1 and 7."""
+
+    def spelled(self, node: Any) -> object:
+        number = self.construct_yaml_int(node) if str(node.tag).endswith("int") else self.construct_yaml_float(node)
+        if str(number) == node.value:
+            return number
+        return type("Spelled", (type(number),), {"__str__": lambda _: node.value})(number)
+
+
+_AsTyped.add_constructor("tag:yaml.org,2002:int", _AsTyped.spelled)
+_AsTyped.add_constructor("tag:yaml.org,2002:float", _AsTyped.spelled)
+_AsTyped.add_constructor("tag:yaml.org,2002:timestamp", _AsTyped.construct_yaml_str)
+
+
 def parse_yaml(text: str, origin: str) -> Any:
+    text = "\n".join(_SPACING_TAB.sub(" ", line.rstrip(" \t")) for line in text.split("\n"))
+    (yaml := YAML(typ="safe", pure=True)).Constructor = _AsTyped
     try:
         with warnings.catch_warnings(action="ignore"):
             _check_extent(text, origin)
-            return YAML(typ="safe", pure=True).load(text)
+            return yaml.load(text)
     except MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem)
@@ -103,11 +126,6 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return content
 
 
-def without_blanks(section: dict[Any, Any]) -> dict[str, Any]:
-    """A key with nothing after it means its default."""
-    return {str(key): value for key, value in section.items() if value is not None}
-
-
 def describe_problems(error: ValidationError, model: type[BaseModel], prefix: Sequence[str] = ()) -> list[str]:
     """One line for each mistake, led by its dotted key."""
     problems = []
@@ -119,6 +137,8 @@ def describe_problems(error: ValidationError, model: type[BaseModel], prefix: Se
             message = "this key is required."
         elif detail["type"] == "value_error":
             message = str(detail["ctx"]["error"])
+        elif detail["type"] == "string_type" and isinstance(detail["input"], bool):
+            message = "YAML reads this word as true or false. Put it in quotes."
         elif detail["type"] in ("model_type", "dict_type"):
             message = f"expected indented lines of `key: value`, got {_brief(detail['input'])}."
         else:

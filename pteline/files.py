@@ -5,7 +5,10 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
+
+from pteline.errors import InputError
 
 PARTIAL_PREFIX = ".partial-"
 
@@ -25,6 +28,32 @@ def folder_digests(folder: Path) -> dict[str, str]:
 
 def damaged_files(folder: Path, digests: dict[str, str]) -> list[str]:
     return [name for name, digest in digests.items() if not has_digest(folder / name, digest)]
+
+
+class Watch:
+    """Tells whether files have had their digests all the time since this was made."""
+
+    def __init__(self, digests: Mapping[Path, str]) -> None:
+        self._digests = digests
+        self._first = {path: _stamp(path) for path in digests}
+        self._verified: dict[Path, tuple[int, ...]] = {}
+
+    def check(self) -> None:
+        """It reads a file once, so it can be called often. The stamp shows a file that was swapped and put back."""
+        for path, digest in self._digests.items():
+            first, now = self._first[path], _stamp(path)
+            is_same = now == first or (now[:3] == first[:3] and now[3] != first[3])  # a new link changes ctime too
+            if not is_same or (self._verified.get(path) != now and not has_digest(path, digest)):
+                raise InputError(f"{path} changed during the run. Run again once it is fully written.")
+            self._verified[path] = now
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        stat = path.stat()
+    except OSError:
+        return ()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_nlink, stat.st_ctime_ns
 
 
 def folder_bytes(folder: Path) -> int:

@@ -3,9 +3,9 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 # For a field that most records lack, so that it leaves their JSON and their digests alone.
@@ -31,6 +31,16 @@ class Settings(Record):
     """A record that people write, so an unknown key is a mistake."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given(cls, section: object) -> object:
+        return without_blanks(section) if isinstance(section, dict) else section
+
+
+def without_blanks(section: dict[Any, Any]) -> dict[str, Any]:
+    """A key with nothing after it means its default."""
+    return {str(key): value for key, value in section.items() if value is not None}
 
 
 class NewerFormatError(ValueError):

@@ -7,6 +7,7 @@ import pytest
 from project import CONFIG, NPU_CONFIG
 from pteline.config import load_config
 from pteline.errors import InputError
+from pteline.quant.recipe import read_recipe
 
 LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)
@@ -40,7 +41,12 @@ def test_every_mistake_is_reported_at_once_with_the_nearest_key(tmp_path):
         ("targets={../up: {backend: xnnpack}}", "names a folder"),
         ("targets.cpu=", "backend: this key is required"),
         ("targets.cpu.backend=xnpack", "Did you mean 'xnnpack'"),
-        ("targets.cpu.quantization=", "neither a built-in recipe nor a file"),
+        ("publish.remote=s3:/bucket/x", "with two slashes"),
+        ("publish.remote=S3//bucket/x", "with two slashes"),
+        ("cache.remote=${BUCKET}/x", "{BUCKET} is a variable"),
+        ("publish.remote=s3://bucket/$TEAM", "TEAM is a variable"),
+        ("publish.remote=/mnt/%TEAM%/x", "%TEAM% is a variable"),
+        ("name=true", "Put it in quotes"),
         ("targets.cpu.prefill_ar_len=65", r"prefill_ar_len \(65\) is above max_seq_len \(64\)"),
         ("targets.cpu.max_seq_len=0", "max_seq_len: should be greater"),
         ("targets.cpu.num_sharding=many", "number of shards or 'auto'"),
@@ -74,7 +80,7 @@ def test_a_bad_value_is_named(override, message, tmp_path):
         pytest.param("name: " + "[" * 50_000, "line 1: YAML may nest 16 deep", id="deep"),
         pytest.param(LAUGHS, "line 5: .* 20,000 values, aliases included", id="aliases"),
         ("name: &self [*self]\n", "20,000 values"),
-        (b"name: caf\xe9\n", "line 1.*UTF-8"),
+        (b"name: \x81\x00\n", "save it as UTF-8"),
     ],
 )
 def test_a_file_that_is_not_a_config_is_named(text, message, tmp_path):
@@ -181,3 +187,35 @@ def test_an_address_with_a_credential_is_refused_and_not_repeated(override, tmp_
     assert load_config(
         write(tmp_path, CONFIG), ["model.repo=ssh://git@git.example/m", "publish.remote=s3://bucket/a@2"]
     )
+
+
+@pytest.mark.parametrize("text", ["1.10", "0123456", "007", "2025-01-05", "1e5", "12345e678", "0x1F", "1_000"])
+def test_a_name_or_a_revision_is_the_text_that_was_typed(text, tmp_path):
+    typed = CONFIG.replace("tiny", text).replace("cpu:", f"{text}:").replace("model:", f"model:\n  revision: {text}")
+    config = load_config(write(tmp_path, typed))
+    assert (config.name, config.model.revision, list(config.targets)) == (text, text, [text])
+    assert load_config(write(tmp_path, CONFIG), [f"model.revision={text}"]).model.revision == text
+
+
+def test_a_number_stays_a_number_however_it_is_spelled(tmp_path):
+    config = load_config(write(tmp_path, CONFIG), ["calibration.tokens=1e3", "model.template_options={heat: 0.10}"])
+    assert json.dumps([config.calibration.tokens, config.model.template_options]) == '[1000, {"heat": 0.1}]'
+
+
+@pytest.mark.parametrize("name", ["./run #2", "./a: b", "*best", "&co", "@home", "!x", "100%", "it's"])
+def test_an_override_is_text_as_typed(name, tmp_path):
+    assert load_config(write(tmp_path, CONFIG), [f"model.source={name}"]).model.source == str(tmp_path / name)
+
+
+def test_a_folder_with_an_odd_name_can_be_a_store(tmp_path):
+    (tmp_path / "$HOME").mkdir()
+    for name in ("$HOME/new", "./s3:new"):
+        assert load_config(write(tmp_path, CONFIG), [f"publish.remote={name}"]).publish.remote == str(tmp_path / name)
+
+
+def test_a_config_or_recipe_as_editors_leave_it_reads_as_the_clean_one(tmp_path):
+    untidy = CONFIG.replace("tiny", "tiny\t# réglé").replace("8da4w", "8da4w\t\n    effort:").replace("len: ", "len:\t")
+    assert load_config(write(tmp_path, untidy.encode("cp1252"))) == load_config(write(tmp_path, CONFIG))
+    clean = "activations: float\nweights: [{match: a, bits: float}]\ngates: {max_kl: 1, max_ppl_ratio: 2}\n"
+    untidy = clean.replace("float", "Float") + "kv_bits:\nformat_version:\n"
+    assert read_recipe(write(tmp_path, untidy)) == read_recipe(write(tmp_path, clean))

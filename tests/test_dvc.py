@@ -7,11 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from bundles import publish
 from project import CONFIG, DVC_CONFIG, STAGES, Project, reused
+from pteline.cli.app import invoke
 from pteline.cli.init import dvc_pipeline
+from pteline.cli.run import run_stage
+from pteline.cli.terminal import Terminal
 from pteline.config import load_config
 from pteline.errors import InputError
 from pteline.pipeline.dvc_project import record_releases
+from pteline.store.channels import promote, roll_back
+from pteline.store.releases import ReleaseStore
 
 
 def test_this_repositorys_pipeline_is_the_one_that_init_writes():
@@ -29,10 +35,33 @@ def test_init_quotes_the_source_and_overwrites_nothing(project):
     assert project.plan()["max_seq_len"] == 512
 
 
-def test_stage_does_not_replace_a_folder_of_the_users(project):
-    (project.folder / "calibrate").mkdir()
-    (project.folder / "calibrate" / "notes.txt").write_text("mine")
-    assert "did not put there" in project.call("stage", "calibrate", "pteline.yaml", "--out", ".", expect=2).stderr
+@pytest.mark.parametrize(
+    "name", ["calibrate/notes.txt", "calibrate/.env", "metrics.json", "fingerprint.json", "plots/error/cpu.json"]
+)
+def test_neither_stage_nor_init_claims_a_file_of_the_users(name, project, monkeypatch, capfd):
+    (mine := project.folder / "outputs" / name).parent.mkdir(parents=True)
+    mine.write_text('{"accuracy": 0.9}')
+    monkeypatch.chdir(project.folder)
+    stage = "validate" if name.startswith(("metrics", "plots")) else "calibrate"
+    with pytest.raises(InputError, match="did not put it there"):
+        run_stage(Terminal(as_json=True), project.request(), stage, Path("outputs"))
+    (project.folder / "pteline.yaml").unlink()
+    assert invoke(["init", "team/model"]) == 2 and "did not put it there" in " ".join(capfd.readouterr().err.split())
+
+
+@pytest.mark.parametrize("channel", ["latest", "stable"])
+def test_a_release_that_was_rolled_back_is_not_recorded_again(channel, published, tmp_path):
+    store, earlier = ReleaseStore(published.releases), tmp_path / "earlier"
+    shutil.rmtree(published.releases)
+    promote(store, store.find(publish(store, "earlier").version), "stable")
+    assert published.stage("publish")["version"] == 2
+    promote(store, store.find(2), "stable")
+    roll_back(store, channel, store.channel(channel))
+    published.start_dvc(tmp_path / "storage")
+    assert published.stage("publish")["version"] == 2
+    assert (published.folder / "bundles/tiny/cpu/model.pte").read_bytes() == b"earlier"
+    published.stage("publish", "--out", earlier)
+    assert (earlier / "publish/cpu/model.pte").read_bytes() == b"earlier"
 
 
 def test_dvc_works_in_a_users_folder_after_init(published):

@@ -5,18 +5,22 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from bundles import FolderRemote, S3Remote, publish
+from project import CONFIG
 from pteline.cli.app import invoke
 from pteline.errors import InputError, PtelineError
 from pteline.store import s3
 from pteline.store.bundle import open_bundle
 from pteline.store.channels import roll_back
 from pteline.store.publishing import still_stands
+from pteline.store.pulling import pull
 from pteline.store.releases import ReleaseStore
 from pteline.store.verification import verify
 from s3_server import KEY_ID, SECRET, relaying
@@ -210,15 +214,69 @@ def test_listings_are_paged(bucket):
     assert verify(store).checked == [1, 2, 3, 4, 5]
 
 
-def test_a_server_that_ignores_conditions_is_refused(bucket):
-    objects = store_in(bucket).objects
-    objects.check_writable()
-    s3._client().meta.events.register(
-        "provide-client-params.s3.PutObject", lambda params, **_: params.pop("IfMatch") and None
-    )
-    with pytest.raises(InputError, match="conditional writes"):
-        objects.check_writable()
+@pytest.mark.parametrize("header", ["If-Match", "If-None-Match"])
+def test_a_server_that_ignores_a_condition_is_refused(header, bucket):
+    def ignore(params, **_):
+        params.pop(header.replace("-", ""), None)
+
+    s3._client().meta.events.register("provide-client-params.s3.PutObject", ignore)
+    with pytest.raises(InputError, match=rf"conditional writes \({header}\)"):
+        store_in(bucket).objects.check_writable()
     assert not bucket.contents()
+
+
+def test_a_server_that_tests_conditions_only_on_existing_objects_is_accepted(bucket):
+    def as_minio(params, **_):
+        if params["Key"].removeprefix(bucket.prefix) not in bucket.contents():
+            params.pop("IfMatch", None)
+
+    s3._client().meta.events.register("provide-client-params.s3.PutObject", as_minio)
+    store_in(bucket).objects.check_writable()
+    assert not bucket.contents()
+
+
+def test_a_silent_server_is_given_up_on_within_a_minute_of_timeouts(bucket, monkeypatch):
+    seconds, asked = s3._SILENT_SECONDS, []
+    monkeypatch.setattr(s3, "_SILENT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        use_endpoint(monkeypatch, f"http://127.0.0.1:{silent.getsockname()[1]}")
+        s3._client().meta.events.register("before-send.s3", lambda **_: asked.append(1))
+        store = store_in(bucket)
+        for ask in (store.objects.check_writable, lambda: store.channel("latest"), lambda: store.measure("a")):
+            asked.clear()
+            with pytest.raises(PtelineError, match="does not answer"):
+                ask()
+            assert 0 < len(asked) * seconds < 50
+
+
+@pytest.mark.parametrize("lost", ["model.pte", "entry"])
+def test_repairing_an_old_release_leaves_latest_where_it_is(lost, remote):
+    store = store_in(remote)
+    first, _ = publish(store, "a"), publish(store, "b")
+    remote.delete("tiny/cpu/" + ("versions/0001.json" if lost == "entry" else first.key_of(lost)))
+    repaired = publish(store, "a")
+    assert (verify(store).problems, store.channel("latest").version, still_stands(store, repaired)) == ([], 2, True)
+
+
+def test_promote_holds_the_margins_of_the_config_that_it_is_given(remote, releases, tmp_path):
+    publish(store_in(remote), "a", kl=0.1), releases("promote"), publish(store_in(remote), "b", kl=0.13)
+    for margin, code in ((0.02, 3), (0.04, 0)):
+        (tmp_path / "c.yaml").write_text(CONFIG + f"publish: {{max_kl_increase: {margin}}}")
+        releases("promote", name=str(tmp_path / "c.yaml"), expect=code)
+        assert store_in(remote).channel("stable").version == (1 if code else 2)
+
+
+def test_pull_writes_into_no_store_and_pulls_into_one_folder_take_turns(tmp_path):
+    store = store_in(remote := FolderRemote(tmp_path / "store"))
+    entries, to = [store.find(publish(store, model * 100_000).version) for model in "ab"], tmp_path / "app"
+    whole = remote.contents()
+    for place in (store.folder / entries[0].folder_name, store.folder, store.folder / "new"):
+        with pytest.raises(InputError, match="is in the release store"):
+            pull(store, entries[1], place)
+    assert remote.contents() == whole
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda entry: pull(store, entry, to), entries * 20))
+    assert open_bundle(to).manifest.identity in {entry.identity for entry in entries}
 
 
 def test_promote_and_roll_back(remote, releases):

@@ -8,9 +8,15 @@ import subprocess
 
 import psutil
 import pytest
+from pydantic_core import to_jsonable_python
 
 from project import STAGES, finish, reused, sampled, wait_until
+from pteline.build import build
+from pteline.errors import InputError
+from pteline.pipeline.graph import steps_of
+from pteline.store.garbage import collect_garbage
 from pteline.store.workspace import Workspace
+from tiny import edit_tensors
 
 FLOAT = ("--set", "targets.cpu.quantization=none")
 
@@ -113,3 +119,55 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(small_disk):
     assert Workspace(project.workspace).artifacts.keys() == kept
     filler.unlink()
     assert reused(project.run()) == STAGES
+
+
+@pytest.mark.parametrize("swapped", ["before", "midway", "and put back"])
+def test_no_block_that_other_weights_went_into_is_resumed(swapped, project, monkeypatch):
+    request, weights = project.request(), project.folder / "checkpoint" / "model.safetensors"
+    artifacts = {"statistics": project.build_here("calibrate statistics")["calibrate statistics"]}
+    (step,) = (step for step in steps_of(request) if step.stage == "quantize")
+    arguments, right, unfinished = (
+        to_jsonable_python(step.settings | artifacts),
+        weights.read_bytes(),
+        project.folder / "u",
+    )
+
+    def quantize(key, folder):
+        return build(step.function, arguments, project.folder / "store", key, project.folder / key, folder)
+
+    def swap():
+        (other := weights.with_name("other")).write_bytes(right)
+        edit_tensors(other, lambda tensors: [tensor.mul_(1.5) for tensor in tensors.values()])
+        other.replace(weights)
+
+    def after_a_block(done, total):
+        if done == 1 and swapped != "before":
+            swap()
+        if done == 1 and swapped == "and put back":
+            weights.write_bytes(right)
+        if done == 3:
+            raise KeyboardInterrupt
+
+    clean = quantize("clean", None)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="changed during the run"):
+        patch.setattr("pteline.quant.quantizer.report_progress", after_a_block)
+        swap() if swapped == "before" else None
+        quantize("failed", unfinished)
+    weights.write_bytes(right)
+    assert len(list(unfinished.glob("*.safetensors"))) == (swapped != "before")
+    assert quantize("again", unfinished) == clean
+
+
+def test_a_workspace_in_the_users_folder_loses_none_of_their_files(tmp_path):
+    workspace = Workspace(tmp_path)
+    with workspace.in_use():
+        (left := workspace.scratch / ("a" * 32)).mkdir(parents=True)
+    names = ["scratch/notes.txt", "scratch/old/a", "artifacts/run1/a", "unfinished/a", "locks/a.lock"]
+    mine = [tmp_path / name for name in (*names, *(f"logs/{year}/a" for year in range(2000, 2020)))]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    with workspace.in_use():
+        assert not left.exists()
+    collect_garbage(workspace, everything=True, dry_run=False)
+    assert all(path.exists() for path in mine)

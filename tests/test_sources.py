@@ -15,7 +15,7 @@ from pteline.pipeline.watching import Watched, settled, sight
 from pteline.sources.snapshot import snapshot_from
 from pteline.store.garbage import collect_garbage
 from pteline.store.workspace import Workspace
-from tiny import edit_tensors
+from tiny import CHAT_TEMPLATE, edit_tensors, save_tokenizer
 
 
 def retrain(checkpoint):
@@ -75,6 +75,29 @@ def test_a_dvc_checkpoint_is_a_source_at_any_revision_here_or_elsewhere(project,
     assert trainer.request("model.source=models/best").checkpoint.digest == digests[1]  # never pulled
     assert trainer.request("model.source=models/best", "model.revision=v1").checkpoint.digest == digests[0]
     assert not weights.exists()
+
+
+def test_a_revision_holds_for_all_that_is_versioned_beside_the_source(project, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    project.start_dvc(tmp_path / "storage")
+    keys, digests = ("model.adapter=./adapter", "model.tokenizer=./tokenizer"), []
+    save_tokenizer((project.folder / "tokenizer").mkdir() or project.folder / "tokenizer")
+    for tag in ("week1", "week2"):
+        base = AutoModelForCausalLM.from_pretrained(project.folder / "checkpoint")
+        tuned = get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        tuned.save_pretrained(project.folder / "adapter")
+        (project.folder / "tokenizer" / "chat_template.jinja").write_text(CHAT_TEMPLATE + tag)
+        digests.append(project.request(*keys).checkpoint.digest)
+        project.shell(f"dvc add -q checkpoint adapter && git add --all && git commit -m {tag} && git tag {tag}")
+    assert project.request(*keys, "model.revision=week1").checkpoint.digest == digests[0] != digests[1]
+    fresh = shutil.copytree(project.folder / "adapter", project.folder / "fresh")  # in no revision
+    assert (
+        project.request("model.adapter=./fresh", "model.revision=week1")
+        .checkpoint.paths["adapter/adapter_config.json"]
+        .is_relative_to(fresh)
+    )
 
 
 def test_a_folder_has_a_new_version_only_if_the_model_or_the_config_changed(project):

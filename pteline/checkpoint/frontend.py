@@ -1,11 +1,10 @@
 """What stands before a model's weights: its tokenizer, chat template and stop tokens, in the form that ships."""
 
-import contextlib
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pteline.checkpoint.chat import Placeholder, render
+from pteline.checkpoint.chat import Placeholder, RunawayTemplateError, render
 from pteline.checkpoint.edge_rules import CONTENT
 from pteline.checkpoint.encoder_config import placeholder_id
 from pteline.checkpoint.portable_tokenizer import portable_json
@@ -117,10 +116,14 @@ def _written_chats(template: str, names: dict[str, str], placeholder: Placeholde
     first, *others = sample_chats([CONTENT], placeholder)
     chats = [render(template, names, first.messages, first.ask_reply, placeholder=placeholder), *[""] * len(others)]
     for index, chat in enumerate(others, 1):
-        with contextlib.suppress(InputError):
+        try:
             chats[index] = render(
                 template, names, chat.messages, chat.ask_reply, placeholder=placeholder, tools=chat.tools
             )
+        except RunawayTemplateError:
+            raise
+        except InputError:
+            continue
     return chats
 
 

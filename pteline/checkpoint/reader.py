@@ -22,7 +22,7 @@ from pteline.checkpoint.tokenizer_files import kind_of
 from pteline.checkpoint.traced import checked_for_tracing, their_model
 from pteline.documents import read_json
 from pteline.errors import InputError
-from pteline.files import file_digest, has_digest, value_digest
+from pteline.files import Watch, file_digest, value_digest
 from pteline.model.spec import ModelSpec
 from pteline.records import Record, UnlessNone
 
@@ -95,11 +95,10 @@ class Checkpoint(Record):
     def tokenizer(self) -> Tokenizer:
         return self.frontend.tokenizer()
 
-    def check_unchanged(self) -> None:
+    @cached_property
+    def watch(self) -> Watch:
         """A result made from other bytes than its key names must never be stored."""
-        for name, path in self.paths.items():
-            if not has_digest(path, self.files[name]):
-                raise InputError(f"{path} changed during the run. Run again once it is fully written.")
+        return Watch({path: self.files[name] for name, path in self.paths.items()})
 
 
 def model_files(files: Mapping[str, str]) -> dict[str, str]:

@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from pteline.addresses import is_s3, s3_address
-from pteline.documents import without_blanks
 from pteline.errors import InputError, UnreachableError, as_named_error
-from pteline.records import Settings
+from pteline.records import Settings, without_blanks
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -40,7 +39,7 @@ class ModelSource(Settings):
 
     @field_validator("template_options")
     @classmethod
-    def _given(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _given_options(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         return without_blanks(options)
 
     @field_validator("repo")
@@ -79,6 +78,11 @@ def is_unpulled(path: Path) -> bool:
     """Whether DVC tracks the path, or files in it, that are not in the working tree."""
     if path.exists():
         return any(not stub.with_suffix("").exists() for stub in path.glob("?*.dvc"))
+    return is_tracked(path)
+
+
+def is_tracked(path: Path) -> bool:
+    """Whether DVC tracks the path, or a folder that it is in."""
     if not (root := dvc_root(path)):
         return False
     inside = [p for p in (path, *path.parents) if p != root and p.is_relative_to(root)]

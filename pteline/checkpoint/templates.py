@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError, meta, nodes
 
+from pteline.checkpoint.chat import TEMPLATE_DATE, filling
 from pteline.documents import read_json, read_text
 from pteline.errors import InputError, suggestion
 
@@ -49,7 +50,8 @@ def with_options(template: str | None, options: Mapping[str, Any]) -> str | None
         return template
     if template is None:
         raise InputError("model.template_options: this model has no chat template. Remove the key.")
-    variables = sorted(meta.find_undeclared_variables(_parsed(template)) - _NOT_OPTIONS)
+    with filling(TEMPLATE_DATE):  # Jinja works out constant expressions here
+        variables = sorted(meta.find_undeclared_variables(_parsed(template)) - _NOT_OPTIONS)
     for name, value in options.items():
         if name not in variables:
             advice = suggestion(name, variables) if variables else "Remove it."

@@ -18,6 +18,7 @@ from pteline.cli.naming import name_of, release_name
 from pteline.cli.terminal import Terminal
 from pteline.config import config_from
 from pteline.errors import InputError, PtelineError
+from pteline.pipeline.dvc_outputs import check_replaceable
 from pteline.pipeline.step import STAGES
 from pteline.sources.fetching import read_source
 from pteline.store.workspace import Workspace
@@ -41,6 +42,10 @@ def init_project(terminal: Terminal, source: str, name: str | None, with_dvc: bo
         _CONFIG_FILE: _render("config.yaml.jinja", name=name, source=source, backend=DEFAULT_BACKEND, context=context)
     }
     if with_dvc:
+        try:
+            check_replaceable(folder / "outputs", STAGES)  # `dvc repro` deletes a stage's outputs before it runs
+        except InputError as error:
+            raise InputError(str(error).replace("use another --out", "pass --no-dvc")) from None
         files[_DVC_FILE] = dvc_pipeline(_CONFIG_FILE)
     for file in files:
         if (folder / file).exists():

@@ -5,11 +5,21 @@ from pteline.pipeline.planning import make_plan
 from pteline.pipeline.request import Request
 from pteline.quant.encodings import Precision
 
+_FILES_SHOWN = 5
+_CHARACTERS_SHOWN = 600
+
 
 def show_plan(terminal: Terminal, request: Request, jobs: int | None = None) -> int:
     plan = make_plan(request, jobs)
     terminal.document(plan)
     terminal.say(f"{plan.name}: {plan.parameters / 1e6:.1f} million parameters in {plan.layers} layers", "bold")
+    for purpose, data in plan.data.items():
+        terminal.say(f"\n{purpose}: {data.rows:,} rows, {data.tokens:,} tokens", "bold")
+        is_built_in, more = not getattr(request.config, purpose).data, len(data.files) - _FILES_SHOWN
+        files = ", ".join(data.files[:_FILES_SHOWN]) + f" and {more} more" * (more > 0)
+        facts = [("files", "built-in" if is_built_in else files), *(("skipped", what) for what in data.skipped)]
+        cut = "…" * (len(data.first_sample) > _CHARACTERS_SHOWN)
+        terminal.table(["", ""], [*facts, ("first sample", repr(data.first_sample[:_CHARACTERS_SHOWN]) + cut)])
     for name, target in plan.targets.items():
         terminal.say(f"\n{name}: {target.backend}, {target.quantization}", "bold")
         shards = (f"layers {s.first_layer}-{s.last_layer} ({size(s.weight_bytes)})" for s in target.shards)

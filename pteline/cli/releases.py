@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from pteline.addresses import folder_for
 from pteline.cli.shelf import Shelf, Slot, channel_name, version_or_channel
 from pteline.cli.terminal import Terminal, size
 from pteline.errors import InputError
@@ -61,7 +62,7 @@ def show_one(terminal: Terminal, shelf: Shelf, which: int | str, file: Path | No
 
 
 def pull_one(terminal: Terminal, shelf: Shelf, which: int | str, to: Path) -> int:
-    slot, to = shelf.only(), to.expanduser().absolute()
+    slot, to = shelf.only(), folder_for("--to", to)
     entry = slot.store.find(which)
     with terminal.progress() as bars:
         bars.show(f"pulling version {entry.version}")
@@ -73,8 +74,14 @@ def pull_one(terminal: Terminal, shelf: Shelf, which: int | str, to: Path) -> in
 
 def promote_one(terminal: Terminal, shelf: Shelf, which: int | str, channel: str, force: bool) -> int:
     slot, name = shelf.only(), channel_name(channel)
-    before = slot.store.channel(name)
-    return _show_move(terminal, slot, name, before, promote(slot.store, slot.store.find(which), name, force=force))
+    before, entry = slot.store.channel(name), slot.store.find(which)
+    now = promote(slot.store, entry, name, force=force, margins=shelf.margins)
+    earlier = slot.store.entry(before.version) if before and name == STABLE else None
+    if earlier and earlier.manifest.inputs.validation_text != entry.manifest.inputs.validation_text:
+        terminal.note(
+            f"warning: version {earlier.version} was validated on other text, so no margin applied.", "yellow"
+        )
+    return _show_move(terminal, slot, name, before, now)
 
 
 def roll_one_back(terminal: Terminal, shelf: Shelf, channel: str | None, version: int | None) -> int:

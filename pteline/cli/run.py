@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from pteline.addresses import folder_for
 from pteline.cli.terminal import Bars, Terminal, size
 from pteline.config import Config
 from pteline.device.tables import speed_table
@@ -52,7 +53,7 @@ def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> tuple[Su
 def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None) -> int:
     stages = STAGES[: STAGES.index(stage) + 1]
     if out:
-        check_replaceable(out, stage)
+        check_replaceable(out := folder_for("--out", out), [stage])
     check_room(request, stages)
     with following(terminal, request, jobs=1) as execution:
         execution.run_in_order(with_ancestors([step for step in execution.steps if step.stage in stages]))
@@ -69,7 +70,8 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
 
 @contextlib.contextmanager
 def following(terminal: Terminal, request: Request, jobs: int, steps: list[Step] | None = None) -> Iterator[Execution]:
-    for warning in () if terminal.as_json else dict.fromkeys(w for t in request.targets for w in request.warnings(t)):
+    warnings = [*request.skip_warnings, *(each for target in request.targets for each in request.warnings(target))]
+    for warning in () if terminal.as_json else dict.fromkeys(warnings):
         terminal.note(f"warning: {warning}", "yellow")  # while stopping still saves the time
     with terminal.progress() as bars, executing(request, jobs, partial(_follow, terminal, bars), steps) as execution:
         bars.show("starting")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pteline.errors import InputError, suggestion
 from pteline.store.entries import LATEST
+from pteline.store.margins import Margins
 from pteline.store.releases import ReleaseStore, objects_at
 from pteline.store.workspace import Workspace
 
@@ -26,6 +27,7 @@ class Slot:
 class Shelf:
     remote: str
     slots: list[Slot]
+    margins: Margins | None  # of the config, if one was given
 
     def only(self) -> Slot:
         if len(self.slots) > 1:
@@ -41,9 +43,10 @@ def open_shelf(name: str | None, target: str | None, remote: str | None, workspa
         remote = remote and absolute_remote(remote, Path.cwd())
     except ValueError as error:
         raise InputError(f"--remote: {error}") from None
+    margins = None
     if name and Path(name).suffix.lower() in (".yaml", ".yml"):
         config = load_config(Path(name))
-        name, remote = config.name, remote or config.publish.remote
+        name, remote, margins = config.name, remote or config.publish.remote, config.publish
     remote = remote or str(Workspace(workspace).releases)
     objects = objects_at(remote)
     names = [name] if name else objects.names("")
@@ -58,7 +61,7 @@ def open_shelf(name: str | None, target: str | None, remote: str | None, workspa
     chosen = [slot for slot in slots if target in (None, slot.target)]
     if target and slots and not chosen:
         raise InputError(f"--target {target}: it has no release. {suggestion(target, (s.target for s in slots))}")
-    return Shelf(remote, chosen)
+    return Shelf(remote, chosen, margins)
 
 
 def which_release(channel: str | None, version: int | None, file: Path | None = None) -> int | str:

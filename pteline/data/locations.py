@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,10 +12,16 @@ from typing import IO, Any
 
 from pteline.checkpoint.source import HUB_ID, expanded, hub_refusal, quieten_hub
 from pteline.data.formats import SUFFIXES
+from pteline.data.rows import is_usable
+from pteline.documents import read_json
 from pteline.errors import InputError
 
 _HUB_PREFIX = "hf://datasets/"
-_NOT_DATA = re.compile(r"[._].*|readme.*|licen[sc]e.*|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"[._].*|(README|LICEN[SC]E)[._-].*|(?i:(readme|licen[sc]e)(\.\w+)?|(dataset_(infos?|dict)|state|metadata)\.json)"
+)
+_MOST_LISTED = 50
+_SMALL_BYTES = 100_000
 _SPLITS = {"calibration": ("train",), "validation": ("valid", "test")}
 _HUB_BLOCK_BYTES = 1 << 18
 
@@ -45,22 +52,49 @@ def absolute_location(given: str, base: Path) -> str:
     raise ValueError(f"{path} does not exist.")
 
 
-def files_at(location: str, purpose: str) -> list[DataFile]:
+def files_at(location: str, purpose: str) -> tuple[list[DataFile], list[str]]:
+    """Return the files to read, and those in a folder that are not data, each with the reason."""
+    skipped = []
     if location.startswith(_HUB_PREFIX):
         files = _hub_files(location, purpose)
     else:
         matches = [location] if Path(location).exists() else glob.glob(location, recursive=True)  # noqa: PTH207
-        paths = {path for match in map(Path, matches) for path in (_inside(match) if match.is_dir() else [match])}
-        files = [
-            DataFile(str(path), path.stat().st_size, partial(_open, path)) for path in sorted(paths) if path.is_file()
-        ]
+        found = dict(each for match in map(Path, matches) for each in (_inside(match) if match.is_dir() else ()))
+        found |= {match: None for match in map(Path, matches) if match.is_file()}
+        skipped = [f"{path}: {why}" for path, why in sorted(found.items()) if why]
+        files = [DataFile(str(p), p.stat().st_size, partial(_open, p)) for p in sorted(found) if not found[p]]
     if not files:
         raise InputError(f"{location} has no file that ends in {', '.join(SUFFIXES)}. For others, give a glob.")
-    return files
+    more = [f"{location}: {len(skipped) - _MOST_LISTED} more files that are not data"] * (len(skipped) > _MOST_LISTED)
+    return files, skipped[:_MOST_LISTED] + more
 
 
-def _inside(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if _is_data(path.relative_to(folder))]
+def _inside(folder: Path, seen: set[Path] | None = None) -> Iterator[tuple[Path, str | None]]:
+    """Yield each file with why it is skipped, if it is. Links are followed, to each folder once."""
+    seen = set() if seen is None else seen
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir(), key=lambda path: (path.is_symlink(), path)):
+        if _NOT_DATA.fullmatch(path.name):
+            yield path, "hidden, or about the data. To read it, name it"
+        elif path.is_dir() and path.resolve() in seen:
+            yield path, "a link to a folder that is read already"
+        elif path.is_dir():
+            yield from _inside(path, seen)
+        elif not path.is_file():
+            yield path, "a broken link, or no ordinary file"
+        elif _is_about_data(path):
+            yield path, "one JSON object, with no rows"
+        else:
+            yield path, None if _is_data(PurePath(path.name)) else "no suffix of a data file. To read it, name it"
+
+
+def _is_about_data(path: Path) -> bool:
+    """Whether it is a small JSON file of settings or figures, as tools leave them beside data."""
+    with contextlib.suppress(InputError):
+        content = read_json(path) if path.suffix.lower() == ".json" and path.stat().st_size < _SMALL_BYTES else {}
+        has_rows = any(isinstance(inner, list) and dict in map(type, inner) for inner in content.values())
+        return bool(content) and not has_rows and not is_usable(content, {})
+    return False
 
 
 def _is_data(path: PurePath) -> bool:
@@ -69,7 +103,8 @@ def _is_data(path: PurePath) -> bool:
 
 def _open(path: Path) -> IO[bytes]:
     try:
-        return path.open("rb")
+        # By its descriptor, so that the content says how it is compressed: an unpacked download may keep its suffix.
+        return os.fdopen(os.open(path, os.O_RDONLY), "rb")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 

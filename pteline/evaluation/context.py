@@ -60,7 +60,6 @@ def score_float_graph(
     FloatParity(score=score, float32_error=error).write(out / FLOAT_PARITY_FILE)
     Windows(windows=[tokens]).write(out / WINDOWS_FILE)
     save_file({"0": states[0]}, out / REFERENCE_FILE)
-    checkpoint.check_unchanged()
 
 
 def _text_of(checkpoint: Checkpoint, reference: Path, length: int) -> list[int]:

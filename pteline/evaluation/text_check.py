@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pteline.checkpoint.chat import TEMPLATE_DATE, clock_at, with_placeholders
+from pteline.checkpoint.chat import TEMPLATE_DATE, RunawayTemplateError, filling, with_placeholders
 from pteline.checkpoint.frontend import Frontend, FrontendSource, Probe, read_frontend, their_tokenizer
 from pteline.checkpoint.portable_tokenizer import MATCHING_FLAGS, SECTIONS, steps_of
 from pteline.checkpoint.sample_chats import Chat, sample_chats
@@ -160,10 +160,12 @@ def _chat_probes(source: FrontendSource, sides: _Sides, texts: Sequence[str]) ->
         messages = with_placeholders(chat.messages, ours.chat_template or "", placeholder)
         options = source.template_options | ({"tools": chat.tools} if chat.tools else {})
         try:
-            with clock_at(TEMPLATE_DATE):
+            with filling(TEMPLATE_DATE):
                 text = theirs.apply_chat_template(
                     messages, add_generation_prompt=chat.ask_reply, tokenize=False, **options
                 )
+        except RunawayTemplateError:
+            raise
         except Exception as error:  # a template can raise anything, and many do on a role that they lack
             if probes:
                 continue

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, PositiveFloat, ValidationError, ValidationInfo
 
 from pteline.device.options import Serial
-from pteline.documents import describe_problems, read_mapping, refuse, without_blanks
+from pteline.documents import describe_problems, read_mapping, refuse
 from pteline.quant.recipe import FormatVersion
 from pteline.records import Seconds, Settings
 
@@ -67,10 +67,10 @@ def load_lab(path: Path) -> LabConfig:
     content = read_mapping(path)
     if "targets" in content:
         raise refuse(path, ["this is a pipeline's config. A lab has its own, and the line `name: my-lab` is enough."])
-    if "android" in content and isinstance(android := content["android"] or {}, dict):
-        content["android"] = without_blanks(android)
+    if "android" in content:  # the key alone asks for phones
+        content["android"] = content["android"] or {}
     try:
-        lab = LabConfig.model_validate(without_blanks(content), context=path.parent)
+        lab = LabConfig.model_validate(content, context=path.parent)
     except ValidationError as error:
         raise refuse(path, describe_problems(error, LabConfig)) from None
     if not lab.offers_host and not lab.android:

@@ -1,16 +1,17 @@
 """The samples with media that a run calibrates or validates on: some of the user's, or the built-in ones."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from pteline.checkpoint.chat import TEMPLATE_DATE, Conversation, mark_of
 from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.data.rows import MediaSample
-from pteline.data.samples import spread
+from pteline.data.samples import Purpose
+from pteline.data.sampling import spread
 from pteline.errors import InputError
-from pteline.files import file_digest, has_digest, value_digest
+from pteline.files import Watch, file_digest, value_digest
 from pteline.media.attachments import Attachment, attach
 from pteline.media.drawing import drawn_picture
 from pteline.media.pictures import open_picture
@@ -18,8 +19,6 @@ from pteline.media.prompts import Prompt, Prompter, check_fits, marked
 from pteline.media.sounds import open_sound
 from pteline.media.synthesis import synthesized_sound
 from pteline.records import Record
-
-Purpose = Literal["calibration", "validation"]
 
 # Each costs a pass through the float encoder, and then its tokens in every pass through the decoder.
 _FEWEST, _MOST, _MOST_TOKENS = 4, {"calibration": 32, "validation": 16}, 4096
@@ -50,10 +49,9 @@ class MediaSource(Record):
     def is_built_in(self) -> bool:
         return not self.files
 
-    def check_unchanged(self) -> None:
-        for path, digest in self.files.items():
-            if not has_digest(Path(path), digest):
-                raise InputError(f"{path} changed during the run. Run again once it is fully written.")
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch({Path(path): digest for path, digest in self.files.items()})
 
 
 def media_source(given: list[MediaSample], preprocessing: Preprocessing, purpose: Purpose) -> MediaSource:

@@ -1,13 +1,17 @@
 """Copies of a stage's results, for DVC to version. Nothing reads them back: the content store decides reuse."""
 
+import contextlib
 import json
 import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pteline.errors import InputError
 from pteline.evaluation.figures import FIGURES_FILE, Figures
 from pteline.files import move_into_place, partial_name, write_atomically
 from pteline.pipeline.execution import Execution
+from pteline.pipeline.recording import standing_bundles
 from pteline.pipeline.step import Step
 from pteline.pipeline.summary import Summary
 
@@ -15,12 +19,37 @@ FINGERPRINT_FILE = "fingerprint.json"
 METRICS_FILE = "metrics.json"
 PLOTS_FOLDER = "plots"
 _MARKER_FILE = "pteline-stage.json"
+_PLOTS = {"error": {"block", "error"}, "bytes": {"block", "mb"}, "size": {"mb", "estimated_kl"}}  # with their columns
 
 
-def check_replaceable(out: Path, stage: str) -> None:
-    folder = out / stage
-    if folder.exists() and not (folder / _MARKER_FILE).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} holds files that pteline did not put there. Move them, or pass another --out.")
+def check_replaceable(out: Path, stages: Sequence[str]) -> None:
+    """Refuse to write these stages' outputs over anything that pteline did not write."""
+    places = [out / stage for stage in stages] + [out / FINGERPRINT_FILE] * ("calibrate" in stages)
+    places += [out / METRICS_FILE, *(out / PLOTS_FOLDER / plot for plot in _PLOTS)] * ("validate" in stages)
+    for place in places:
+        if foreign := next(_foreign_files(place), None):
+            raise InputError(f"{foreign} is in the way: pteline did not put it there. Move it, or use another --out.")
+
+
+def _foreign_files(place: Path) -> Iterator[Path]:
+    files = [path for path in (place, *place.rglob("*")) if path.is_file() and path.name != ".DS_Store"]
+    if marker := _content(place / _MARKER_FILE):
+        listed = marker.get("files")  # the first release lists none
+        return (path for path in files if listed is not None and str(path.relative_to(place)) not in listed)
+    return (path for path in files if not _is_our_figures(place, _content(path)))
+
+
+def _is_our_figures(place: Path, content: Any) -> bool:
+    if place.name == FINGERPRINT_FILE:
+        return isinstance(content, dict) and set(content) <= {"format_version", "steps"}
+    rows = list(content.values()) if isinstance(content, dict) and place.name == METRICS_FILE else content
+    keys = {"kl", "ppl_ratio", "size_bytes"} if place.name == METRICS_FILE else _PLOTS.get(place.name, {""})
+    return isinstance(rows, list) and all(isinstance(row, dict) and keys <= set(row) for row in rows)
+
+
+def _content(path: Path) -> Any:
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(path.read_bytes()) if path.suffix == ".json" else None
 
 
 def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path) -> None:
@@ -28,10 +57,12 @@ def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path)
     staged = out / partial_name()
     try:
         staged.mkdir(parents=True)
-        for step in steps:
-            _copy(_source(execution, summary, step), staged / _place(step))
+        with standing_bundles(execution) as bundles:
+            for step in steps:
+                _copy(bundles.get(step.target or "") or execution.outcomes[step].artifact.folder, staged / _place(step))
         keys = {step.label: execution.outcomes[step].artifact.key for step in steps}
-        (staged / _MARKER_FILE).write_text(_json({"format_version": 1, "keys": keys}))
+        files = sorted([_MARKER_FILE, *(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())])
+        (staged / _MARKER_FILE).write_text(_json({"format_version": 1, "keys": keys, "files": files}))
         move_into_place(staged, out / stage)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
@@ -66,11 +97,6 @@ def _write_plots(steps: list[Step], execution: Execution, folder: Path) -> None:
 def _fingerprint(execution: Execution) -> dict[str, object]:
     """All that DVC cannot see by itself: code, library versions, the checkpoint, text and recipes."""
     return {"format_version": 1, "steps": {step.label: step.key({}) for step in execution.steps}}
-
-
-def _source(execution: Execution, summary: Summary, step: Step) -> Path:
-    bundle = summary.targets[step.target].bundle if step.stage == "publish" and step.target else None
-    return bundle or execution.outcomes[step].artifact.folder
 
 
 def _place(step: Step) -> Path:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pteline.errors import InputError
 from pteline.model.spec import ModelSpec, blocks, layer_name, parameter_count
 from pteline.pipeline.request import Request, Target
+from pteline.pipeline.slots import machine_memory
 from pteline.pipeline.step import Step
 from pteline.quant.encodings import BYTES
 from pteline.quant.methods import SENSITIVITY_TOKENS
@@ -22,7 +23,7 @@ def memory_of(request: Request, step: Step) -> int:
     """Beside `RESIDENT_BYTES`."""
     spec, target = request.checkpoint.spec, next((t for t in request.targets if t.name == step.target), None)
     # Transformers' states for the validation text, and the simulation's beside them.
-    text = 8 * request.validation_tokens * spec.hidden_size
+    text = 8 * request.tokens_there("validation", request.validation_tokens) * spec.hidden_size
     if target is None:
         return _JOB_BYTES + (
             _calibrating(spec) if step.piece == "statistics" else _in_float(spec, VALIDATION_TOKENS) + text
@@ -33,7 +34,8 @@ def memory_of(request: Request, step: Step) -> int:
             _JOB_BYTES + _in_float(spec, target.options.context) + cache * (target.options.context > VALIDATION_TOKENS)
         )
     if step.stage == "quantize":
-        return _JOB_BYTES + _quantizing(spec, request.methods(target).tokens if target.encodings.weights else 0)
+        tokens = request.tokens_there("calibration", request.methods(target).tokens)
+        return _JOB_BYTES + _quantizing(spec, tokens if target.encodings.weights else 0)
     if _lowers_a_shard(step):
         needs = (target.backend.lowering_bytes(spec, target.options, s.layers, s.weight_bytes) for s in target.shards)
         return _JOB_BYTES + max(needs)
@@ -52,13 +54,17 @@ def peak_bytes(request: Request, steps: Sequence[Step], jobs: int) -> int:
 
 
 def check_memory(request: Request, steps: Sequence[Step]) -> None:
-    largest, limit = max(steps, key=lambda step: memory_of(request, step), default=None), request.config.max_memory
-    if largest and limit and (needed := RESIDENT_BYTES + memory_of(request, largest)) > limit:
-        fewer = ", or use more shards" * _lowers_a_shard(largest)
-        fewer += ", or lower the effort" * (largest.stage == "quantize")
+    """Refuse a step that is past max_memory or, without that key, past all that this machine has."""
+    largest, given = max(steps, key=lambda step: memory_of(request, step), default=None), request.config.max_memory
+    limit = given or machine_memory()
+    if largest and (needed := RESIDENT_BYTES + memory_of(request, largest)) > limit:
+        fix = "Raise max_memory or --max-memory" if given else "Use a larger machine, or set max_memory to try anyway"
+        fix += ", or use more shards" * _lowers_a_shard(largest)
+        fix += ", or lower the effort or calibration.tokens" * (largest.stage == "quantize")
+        fix += ", or lower max_seq_len or validation.tokens" * (largest.stage == "validate")
         raise InputError(
-            f"max_memory: {largest.label} alone needs about {needed / 1e9:.1f} GB, and the limit is "
-            f"{limit / 1e9:.1f} GB. Raise max_memory or --max-memory{fewer}."
+            f"max_memory: {largest.label} alone needs about {needed / 1e9:.1f} GB, and "
+            f"{'the limit is' if given else 'this machine has'} {limit / 1e9:.1f} GB. {fix}."
         )
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from math import ceil
 
+from pteline.data.rendering import Survey
+from pteline.data.samples import Purpose
 from pteline.device.tuning import Setting
 from pteline.errors import DiskFullError
 from pteline.model.spec import parameter_count
@@ -10,7 +12,7 @@ from pteline.pipeline.execution import reference_name
 from pteline.pipeline.graph import steps_of
 from pteline.pipeline.memory import cache_bytes, check_memory, peak_bytes
 from pteline.pipeline.request import Request, Target
-from pteline.pipeline.slots import available_cores
+from pteline.pipeline.slots import available_cores, machine_memory
 from pteline.pipeline.step import STAGES, Artifacts, Step
 from pteline.quant.encodings import Precision, precision_table
 from pteline.quant.methods import EFFORTS, Effort, estimated_core_seconds
@@ -58,6 +60,7 @@ class Plan(Record):
     parameters: int
     layers: int
     disk_bytes: int
+    data: dict[Purpose, Survey]
     targets: dict[str, TargetPlan]
 
 
@@ -69,13 +72,14 @@ def make_plan(request: Request, jobs: int | None = None) -> Plan:
         parameters=parameter_count(spec),
         layers=spec.num_hidden_layers,
         disk_bytes=_disk_bytes(reasons),
+        data=request.surveys,
         targets={target.name: _target_plan(request, target, reasons, jobs) for target in request.targets},
     )
 
 
 def check_room(request: Request, stages: tuple[str, ...] = STAGES) -> None:
     """In memory and on disk."""
-    if request.config.max_memory:
+    if peak_bytes(request, steps_of(request), 1) > (request.config.max_memory or machine_memory()):
         sent = bool(request.config.dask)
         here = [step for step in reasons_to_run(request) if step.stays_here or not (sent and step.is_shared)]
         check_memory(request, [step for step in here if step.stage in stages])
@@ -138,7 +142,9 @@ def _why(request: Request, step: Step, artifacts: Artifacts) -> str:
 
 
 def _quantize_seconds(request: Request, target: Target, effort: Effort) -> int:
-    work = estimated_core_seconds(request.methods(target, effort), parameter_count(request.checkpoint.spec))
+    methods = request.methods(target, effort)
+    methods = methods.model_copy(update={"tokens": request.tokens_there("calibration", methods.tokens)})
+    work = estimated_core_seconds(methods, parameter_count(request.checkpoint.spec))
     return ceil(work / available_cores() ** _CORE_SCALING) if target.encodings.weights else 0
 
 

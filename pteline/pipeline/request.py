@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,12 +12,14 @@ from pteline.backends.protocol import Backend, TargetOptions
 from pteline.backends.sharding import Shard, plan_shards
 from pteline.checkpoint.reader import Checkpoint
 from pteline.config import Config
-from pteline.data.samples import TextSource, read_data
+from pteline.data.rendering import Survey, survey
+from pteline.data.samples import Data, Purpose, TextSource, read_data
 from pteline.device.options import DeviceGates
 from pteline.device.tuning import Setting
 from pteline.documents import refuse
 from pteline.errors import InputError, UnavailableError, UnreachableError, suggestion
 from pteline.files import value_digest
+from pteline.model.encoder_spec import Medium
 from pteline.model.spec import ModelSpec
 from pteline.pipeline.device_plans import fit_to_device, swept_options
 from pteline.pipeline.dvc_project import check_recordable
@@ -27,7 +28,7 @@ from pteline.quant.allocation import Budget, Choices
 from pteline.quant.encodings import Encodings
 from pteline.quant.methods import Effort, Methods, methods_for
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
-from pteline.quant.windows import VALIDATION_TOKENS, check_enough, count_tokens
+from pteline.quant.windows import VALIDATION_TOKENS
 from pteline.sources.fetching import read_source
 from pteline.store.bundle import OWN_RUNNER, Runner
 from pteline.store.entries import STABLE, Entry
@@ -69,6 +70,7 @@ class Request:
     commit: str | None  # of the source, on the hub or in git
     calibration: TextSource
     validation: TextSource
+    surveys: dict[Purpose, Survey]
     targets: list[Target]
     has_server: bool  # a Prefect server that labs can share, unlike the one that a run starts for itself
     media: MediaData | None = None
@@ -97,12 +99,22 @@ class Request:
         """Return those that are known before any work."""
         return [*self.checkpoint.warnings, *target.runner.warnings, *self._text_warnings]
 
-    @cached_property
+    @property
+    def skip_warnings(self) -> list[str]:
+        """These name paths, and so are no part of a release."""
+        return [
+            f"{purpose}.data: pteline skips {skipped[0]}."
+            + f" `pteline plan` lists {len(skipped) - 1} more." * bool(skipped[1:])
+            for purpose, each in self.surveys.items()
+            if (skipped := each.skipped)
+        ]
+
+    @property
     def _text_warnings(self) -> list[str]:
         given, wanted = self.config.validation, self.validation_tokens
         if not (given.tokens or (given.data and self.validation.origin == ", ".join(given.data))):
             return []
-        count = count_tokens(self.validation.samples, self.checkpoint.tokenizer(), wanted)
+        count = self.surveys["validation"].tokens
         if given.tokens and count < wanted:
             return [f"validation.tokens is {wanted}, but the text has only {count}. Give more in validation.data."]
         if not given.tokens and count > wanted:
@@ -114,6 +126,10 @@ class Request:
     def methods(self, target: Target, effort: Effort | None = None) -> Methods:
         calibration = self.config.calibration
         return methods_for(effort or target.options.effort, target.encodings, calibration.tokens, calibration.seed)
+
+    def tokens_there(self, purpose: Purpose, wanted: int) -> int:
+        """Return how many of the wanted tokens the text has, for an estimate."""
+        return min(wanted, self.surveys[purpose].tokens)
 
 
 def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> Request:
@@ -127,16 +143,13 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
     if config.dask:
         _check_cluster(config.dask, has_server)
     # Once before the download, since a mistake in the data should not wait for it.
-    calibration, _ = read_data(config.calibration.data, "calibration", None)
-    validation, _ = read_data(config.validation.data, "validation", None)
+    data = _read_data(config, None)
     checkpoint, commit = read_source(config.model, workspace)
     tokenizer, media = checkpoint.tokenizer(), None
     if encoder := checkpoint.spec.encoder:
-        calibration, to_calibrate = read_data(config.calibration.data, "calibration", encoder.medium)
-        validation, to_validate = read_data(config.validation.data, "validation", encoder.medium)
-        media = media_data(checkpoint, tokenizer, to_calibrate, to_validate)
-    for text in (calibration, validation):
-        check_enough(text, tokenizer)
+        data = _read_data(config, encoder.medium)
+        media = media_data(checkpoint, tokenizer, data["calibration"].media, data["validation"].media)
+    surveys = {purpose: survey(each, tokenizer) for purpose, each in data.items()}
     targets, problems = [], []
     for name in names:
         try:
@@ -151,7 +164,16 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
         raise UnavailableError(
             f"{stuck.name}: {stuck.unavailable} With publish.all_or_nothing that holds back the rest."
         )
-    return Request(config, workspace, checkpoint, commit, calibration, validation, targets, has_server, media, shared)
+    texts = data["calibration"].text, data["validation"].text
+    return Request(config, workspace, checkpoint, commit, *texts, surveys, targets, has_server, media, shared)
+
+
+def _read_data(config: Config, medium: Medium | None) -> dict[Purpose, Data]:
+    calibration, validation = config.calibration, config.validation
+    return {
+        "calibration": read_data(calibration.data, "calibration", calibration.columns, medium),
+        "validation": read_data(validation.data, "validation", validation.columns, medium),
+    }
 
 
 def open_stores(

@@ -84,10 +84,6 @@ def summarize(execution: Execution, *, publishing: bool = True) -> Summary:
     )
 
 
-def published_bundles(execution: Execution) -> dict[str, Path]:
-    return {name: target.bundle for name, target in summarize(execution).targets.items() if target.bundle}
-
-
 def exit_code(execution: Execution) -> int:
     """A target that could not be judged outweighs one that was rejected."""
     errors = [*execution.failures.values(), *(target.unavailable for target in execution.request.targets)]
@@ -109,12 +105,13 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
     files = {name: artifact.folder / name for artifact in artifacts for name in artifact.files}
     verdict = Verdict.read(files[VERDICT_FILE]) if VERDICT_FILE in files else None
     store, warnings = target.releases, list(verdict.warnings) if verdict else execution.request.warnings(target)
+    warnings += execution.request.skip_warnings
     release = Receipt.read(files[RECEIPT_FILE]) if RECEIPT_FILE in files else None
     bundle = (store.folder or files[RECEIPT_FILE].parent) / release.folder_name if release else None
     if release and not release.is_latest:
         warnings.append(
-            f"`latest` is not version {release.version}, which was rolled back or overtaken. To move it there, "
-            f"run `pteline releases promote` with --channel latest --version {release.version}."
+            f"`latest` is not version {release.version}, which was rolled back, overtaken or only repaired. To move "
+            f"it there, run `pteline releases promote` with --channel latest --version {release.version}."
         )
     report = bundle / REPORT_FILE if bundle else files.get(REPORT_FILE)
     if bundle and verdict and verdict.device and _device_in(bundle) != verdict.device.model_dump(mode="json"):

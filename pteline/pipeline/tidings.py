@@ -66,7 +66,7 @@ def _status_of(target: TargetSummary) -> Status:
 
 def _has_changed(execution: Execution) -> bool:
     try:
-        execution.request.checkpoint.check_unchanged()
+        execution.request.checkpoint.watch.check()
     except InputError:
         return True
     return False

@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Mapping
+from functools import wraps
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,9 +21,23 @@ from pteline.process.progress import add_listener
 
 
 def call(function: str, arguments: dict[str, Any]) -> Any:
-    """Call `module:name`, turning JSON values into the types that it declares."""
+    """Call `module:name`, turning JSON values into the types that it declares.
+
+    An argument with a `watch` names files. If one of them changes during the call, the call fails.
+    """
     module, name = function.split(":")
-    return validate_call(getattr(import_module(module), name))(**arguments)
+    job = getattr(import_module(module), name)
+
+    @wraps(job)
+    def watched(**typed: Any) -> Any:
+        watches = [value.watch for value in typed.values() if hasattr(value, "watch")]
+        try:
+            return job(**typed)
+        finally:  # also the likely cause of any other error
+            for watch in watches:
+                watch.check()
+
+    return validate_call(watched)(**arguments)
 
 
 def environment_with(changes: Mapping[str, str]) -> dict[str, str]:

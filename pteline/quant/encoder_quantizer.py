@@ -78,7 +78,6 @@ def quantize_encoder(
         save_block(out, Block(stage.block, rounded, 0.0), blocks[stage.block], weights, encodings)
         report_progress(number, len(blocks))
     encodings.write(out / ENCODINGS_FILE)
-    checkpoint.check_unchanged()
 
 
 def calibration_inputs(checkpoint: Checkpoint, media: Path) -> list[Tensor]:

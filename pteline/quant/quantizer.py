@@ -56,6 +56,7 @@ def quantize(
             results = round_blocks(parts, encodings, methods, windows, sensitivity, len(finished.errors), state)
         for block in results:
             save_block(out, block, blocks[block.name], weights, encodings)
+            checkpoint.watch.check()  # a finished block outlives this run
             finished.add(out, block.name, block.error, block.state)
             block.state.clear()  # the next block replaces these, and they would stay in memory
             report_progress(len(finished.errors), len(blocks))
@@ -66,7 +67,6 @@ def quantize(
     StoredLosses.of(losses).write(out / LOSSES_FILE)
     if size_limit:
         (out / RECIPE_FILE).write_text(recipe_text(size_limit.recipe, spec, encodings), encoding="utf-8")
-    checkpoint.check_unchanged()
 
 
 def smoothing_of(encodings: Encodings, methods: Methods, statistics: Path) -> dict[str, Tensor]:

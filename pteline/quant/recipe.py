@@ -14,9 +14,9 @@ from pteline.model.encoder_parts import STEM, encoder_parts
 from pteline.model.encoder_spec import EncoderSpec
 from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, all_parts
 from pteline.quant.encodings import Encodings, abbreviated
-from pteline.records import Settings
+from pteline.records import AnyCase, Settings
 
-_Unquoted = BeforeValidator(lambda value: int(value) if isinstance(value, str) and value.isdecimal() else value)
+_Unquoted = BeforeValidator(lambda value: int(value) if isinstance(value, str) and value.strip().isdecimal() else value)
 FormatVersion = Annotated[Literal[1], _Unquoted]
 
 
@@ -27,13 +27,13 @@ class Gates(Settings):
 
 class Rule(Settings):
     match: str
-    bits: Annotated[Literal[4, 8, "float"], _Unquoted]
+    bits: Annotated[Literal[4, 8, "float"], _Unquoted, AnyCase]
     group_size: PositiveInt | None = None
 
 
 class Recipe(Settings):
     format_version: FormatVersion = 1
-    activations: Literal["float", "dynamic8", "float16", "static8", "static16"]
+    activations: Annotated[Literal["float", "dynamic8", "float16", "static8", "static16"], AnyCase]
     kv_bits: Annotated[Literal[8, 16], _Unquoted] | None = None
     weights: list[Rule] = Field(min_length=1)
     gates: Gates

@@ -1,21 +1,19 @@
 """From samples to windows of tokens."""
 
-from pteline.checkpoint.chat import TEMPLATE_DATE
 from pteline.checkpoint.tokenizer import Tokenizer
+from pteline.data.rendering import FEWEST_TOKENS, passages_of, rendered, too_short
 from pteline.data.rows import Sample
-from pteline.data.samples import TextSource, spread
+from pteline.data.sampling import spread
 from pteline.errors import InputError
 from pteline.records import Record, Stored
 
 WINDOWS_FILE = "windows.json"
 MEDIA_WINDOWS_FILE = "media.json"
-SHORTEST_WINDOW = 8
 CALIBRATION_WINDOW = 512
 VALIDATION_TOKENS = 2048
 
 # Of a large corpus, only this many characters for each token wanted are tokenized.
 _CHARACTERS_PER_TOKEN = 64
-_PASSAGE_CHARACTERS = 16_384
 _OVERLAP_RUN = 16
 _MEDIA_SHARE = 0.25  # of the text's tokens, and on top of them
 
@@ -48,8 +46,8 @@ class MediaWindows(Stored):
 
 def token_windows(samples: list[Sample], tokenizer: Tokenizer, length: int, tokens: int) -> list[list[int]]:
     """Up to `tokens` tokens in windows of `length`, spread evenly over the text. Each starts as the model expects."""
-    passages = [passage for sample in samples for passage in _passages(sample)]
-    characters = sum(len(str(passage)) for passage in passages)
+    passages = passages_of(samples)
+    characters = sum(len(str(getattr(passage, "messages", passage))) for passage in passages)
     passages = spread(passages, max(1, len(passages) * tokens * _CHARACTERS_PER_TOKEN // characters))
     prefix = tokenizer.text_prefix
     stream = [token for passage in passages for token in _encode(passage, tokenizer)]
@@ -58,31 +56,12 @@ def token_windows(samples: list[Sample], tokenizer: Tokenizer, length: int, toke
     return [prefix + window for window in spread(windows, tokens // length)]
 
 
-def check_enough(source: TextSource, tokenizer: Tokenizer) -> None:
-    """Refuse text that cannot fill one window, without the cost of the chat template."""
-    count = 0
-    for sample in source.samples:
-        text = sample if isinstance(sample, str) else " ".join(message["content"] for message in sample)
-        if (count := count + len(tokenizer.encode(text[:_PASSAGE_CHARACTERS]))) >= SHORTEST_WINDOW:
-            return
-    raise InputError(f"{source.origin}: {_too_short(count)}")
-
-
-def count_tokens(samples: list[Sample], tokenizer: Tokenizer, most: int) -> int:
-    """Return how many tokens the text has, but stop counting once that is more than `most`."""
-    count = 0
-    for passage in (passage for sample in samples for passage in _passages(sample)):
-        if (count := count + len(_encode(passage, tokenizer))) > most:
-            break
-    return count
-
-
 def cut(stream: list[int], length: int) -> list[list[int]]:
     """Consecutive windows. The last may be shorter."""
-    if len(stream) < SHORTEST_WINDOW:
-        raise InputError(_too_short(len(stream)))
+    if len(stream) < FEWEST_TOKENS:
+        raise InputError(too_short(len(stream)))
     windows = [stream[start : start + length] for start in range(0, len(stream), length)]
-    return windows[:-1] if len(windows) > 1 and len(windows[-1]) < SHORTEST_WINDOW else windows
+    return windows[:-1] if len(windows) > 1 and len(windows[-1]) < FEWEST_TOKENS else windows
 
 
 def overlap(windows: list[list[int]], others: list[list[int]]) -> float:
@@ -95,24 +74,6 @@ def overlap(windows: list[list[int]], others: list[list[int]]) -> float:
     return sum(run in theirs for run in ours) / max(len(ours), 1)
 
 
-def _too_short(count: int) -> str:
-    return f"The text has {count} tokens, and at least {SHORTEST_WINDOW} are needed. Add text."
-
-
-def _passages(sample: Sample) -> list[Sample]:
-    if not isinstance(sample, str):
-        return [sample]
-    text = sample + "\n\n"
-    return [text[start : start + _PASSAGE_CHARACTERS] for start in range(0, len(text), _PASSAGE_CHARACTERS)]
-
-
 def _encode(sample: Sample, tokenizer: Tokenizer) -> list[int]:
-    if isinstance(sample, str):
-        return tokenizer.encode(sample)
-    if tokenizer.chat_template is None:
-        return tokenizer.encode("".join(f"{message['content']}\n\n" for message in sample))
-    tokens, prefix = (
-        tokenizer.encode(tokenizer.render_chat(sample, ask_reply=False, now=TEMPLATE_DATE)),
-        tokenizer.text_prefix,
-    )
-    return tokens[len(prefix) :] if tokens[: len(prefix)] == prefix else tokens
+    tokens, prefix = tokenizer.encode(rendered(sample, tokenizer)), tokenizer.text_prefix
+    return tokens[len(prefix) :] if not isinstance(sample, str) and tokens[: len(prefix)] == prefix else tokens

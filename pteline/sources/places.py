@@ -1,14 +1,15 @@
 """Which kind of place each of a model's keys names."""
 
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pteline.addresses import is_s3
-from pteline.checkpoint.source import ModelSource, dvc_root, is_unpulled
+from pteline.checkpoint.source import ModelSource, dvc_root, is_tracked, is_unpulled
 from pteline.errors import InputError
 
-_KEYS = ("source", "adapter", "params", "tokenizer")
+_KEYS = ("adapter", "params", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,24 @@ class Place:
 
 
 def places_of(model: ModelSource) -> list[Place]:
-    return [_place(key, model) for key in _KEYS if getattr(model, key)]
+    """A revision of a DVC repository holds for every key that names something versioned in it."""
+    source = _place("source", model.source, model.repo, model.revision)
+    places = [source]
+    for key in (key for key in _KEYS if getattr(model, key)):
+        path = Path(given := getattr(model, key))
+        is_beside = source.kind == "dvc" and path.is_absolute() and str(dvc_root(path)) == source.repo
+        places.append(_place(key, given, None, source.revision if is_beside and _is_versioned(path) else None))
+    return places
 
 
-def _place(key: str, model: ModelSource) -> Place:
-    given: str = getattr(model, key)
-    repo, revision = (model.repo, model.revision) if key == "source" else (None, None)
+def _is_versioned(path: Path) -> bool:
+    if not path.exists() or is_tracked(path) or any(path.glob("?*.dvc")):
+        return True
+    listing = ["git", "--literal-pathspecs", "ls-files", "--", str(path)]
+    return bool(subprocess.run(listing, cwd=path.parent, capture_output=True, check=False).stdout)
+
+
+def _place(key: str, given: str, repo: str | None, revision: str | None) -> Place:
     if repo:
         return Place(key, "dvc", given, repo, revision or "HEAD")
     if is_s3(given):

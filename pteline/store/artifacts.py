@@ -1,6 +1,7 @@
 """Immutable folders named by a key, written atomically and checked every time they are reused."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,12 @@ from pteline.records import Stored
 
 RECORD_FILE = "artifact.json"
 FILES_FOLDER = "files"
+_OWN_NAME = re.compile(r"(\.partial-)?[0-9a-f]{32}|[0-9a-f]{64}|\d{8}-\d{6}-\d+")  # scratch, a key, a run's logs
+
+
+def own_folders(parent: Path) -> list[Path]:
+    """Return those that pteline made. A workspace may be a user's folder, so clean-up deletes no others."""
+    return sorted(path for path in parent.glob("*") if path.is_dir() and _OWN_NAME.fullmatch(path.name))
 
 
 class ArtifactRecord(Stored):
@@ -34,7 +41,7 @@ class ArtifactStore:
         self.root = root
 
     def keys(self) -> list[str]:
-        return sorted(path.name for path in self.root.glob("*") if path.is_dir())
+        return [path.name for path in own_folders(self.root)]
 
     def find(self, key: str) -> Artifact | None:
         """The artifact, if it is there and every byte is as it was stored."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 from pteline.errors import GateError, InputError, PtelineError
-from pteline.store.entries import STABLE, Channel, Entry, Release, channel_key
+from pteline.store.entries import LATEST, STABLE, Channel, Entry, Release, channel_key
 from pteline.store.margins import Margins, baseline_of
 from pteline.store.releases import ReleaseStore
 from pteline.store.verification import check_whole
@@ -41,12 +41,15 @@ def advanced(current: Channel | None, release: Release) -> Channel:
     return _pointing_to(release, earlier[:_HISTORY], [v for v in current.rolled_back if v != release.version])
 
 
-def promote(store: ReleaseStore, entry: Entry, name: str, *, force: bool = False) -> Channel:
+def promote(
+    store: ReleaseStore, entry: Entry, name: str, *, force: bool = False, margins: Margins | None = None
+) -> Channel:
+    """`margins` are today's. Where they set none, those that the release was made with hold."""
     check_whole(store, entry)
 
     def choose(current: Channel | None) -> Channel:
         if name == STABLE and current and not force:
-            _check_margins(entry, store.entry(current.version))
+            _check_margins(entry, store.entry(current.version), margins or Margins())
         return advanced(current, entry)
 
     return move(store, name, choose)
@@ -71,6 +74,13 @@ def roll_back(store: ReleaseStore, name: str, start: Channel, version: int | Non
     return move(store, name, choose)
 
 
+def standing_version(store: ReleaseStore, version: int) -> int:
+    """Return the version to hand on, after `version` was published: never one that was withdrawn or overtaken."""
+    latest, stable = store.channel(LATEST), store.channel(STABLE)
+    version = latest.version if latest else version
+    return stable.version if stable and version in stable.rolled_back else version
+
+
 def _pointing_to(release: Release, earlier: list[int], rolled_back: list[int]) -> Channel:
     now = datetime.now(UTC).replace(microsecond=0)
     return Channel(
@@ -78,10 +88,10 @@ def _pointing_to(release: Release, earlier: list[int], rolled_back: list[int]) -
     )
 
 
-def _check_margins(entry: Entry, stable: Entry | None) -> None:
+def _check_margins(entry: Entry, stable: Entry | None, given: Margins) -> None:
     """`stable` may have moved since the release passed its gates."""
     manifest = entry.manifest
-    margins = Margins.within(manifest.config.get("publish", {}))
+    margins = Margins.within(manifest.config.get("publish", {}) | given.model_dump(exclude_none=True))
     if not stable or not margins.has_margin:
         return
     baseline = baseline_of(stable, margins, manifest.inputs.validation_text)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from pteline.records import Record
+from pteline.store.artifacts import own_folders
 from pteline.store.workspace import Kept, Workspace
 
 _LOGS_KEPT = 10
@@ -26,7 +27,8 @@ def collect_garbage(workspace: Workspace, *, everything: bool, dry_run: bool) ->
         keys = set(workspace.artifacts.keys())
         kept = _keys_of_releases(workspace) | (set() if everything else keys & _referenced_keys(workspace))
         doomed = [workspace.artifacts.root / key for key in keys - kept]
-        doomed += [workspace.scratch, workspace.unfinished, *sorted(workspace.logs.glob("[0-9]*"))[:-_LOGS_KEPT]]
+        doomed += own_folders(workspace.scratch) + own_folders(workspace.unfinished)
+        doomed += own_folders(workspace.logs)[:-_LOGS_KEPT]
         # Shards link to the quantized weights, so a file is freed only with its last name.
         staying = _sizes_by_inode([workspace.artifacts.root / key for key in kept])
         freed = sum(size for inode, size in _sizes_by_inode(doomed).items() if inode not in staying)
@@ -34,7 +36,8 @@ def collect_garbage(workspace: Workspace, *, everything: bool, dry_run: bool) ->
             for folder in doomed:
                 shutil.rmtree(folder, ignore_errors=True)
             for lock in workspace.locks.glob("*.lock"):
-                lock.unlink()
+                if not lock.stat().st_size:
+                    lock.unlink()
     return Collected(removed_artifacts=len(keys - kept), kept_artifacts=len(kept), freed_bytes=freed)
 
 

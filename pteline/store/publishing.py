@@ -14,23 +14,25 @@ _UPLOADS = 3
 
 class Receipt(Release):
     is_latest: bool = True
+    repaired_under: int | None = None  # the newer version that `latest` stayed at
     tags: dict[str, str] = {}
 
 
 def publish_bundle(store: ReleaseStore, staged: Path) -> Receipt:
     """Content that is already there keeps its number and its bytes, and `staged` is made equal to those."""
     before = store.channel(LATEST)
-    entry = _claim(store, staged)
+    entry, was_lost = _claim(store, staged)
     for name in DESCRIPTIONS:
         (staged / name).unlink(missing_ok=True)
     for name, text in entry.descriptions.items():
         (staged / name).write_bytes(text.encode(DESCRIPTIONS[name]))
-    for name in sorted(entry.files, key=lambda name: name == MANIFEST_FILE):
-        _ensure_uploaded(store, entry, staged / name)
+    names = sorted(entry.files, key=lambda name: name == MANIFEST_FILE)
+    uploads = sum(_ensure_uploaded(store, entry, staged / name) for name in names)
+    is_repair = was_lost or bool(entry.finished and uploads)
     _mark_finished(store, entry)
 
     def choose(current: Channel | None) -> Channel:
-        was_overtaken = current and current != before and current.version > entry.version
+        was_overtaken = current and (is_repair or current != before) and current.version > entry.version
         return (
             current if current and (was_overtaken or entry.version in current.rolled_back) else advanced(current, entry)
         )
@@ -40,6 +42,7 @@ def publish_bundle(store: ReleaseStore, staged: Path) -> Receipt:
         version=entry.version,
         identity=entry.identity,
         is_latest=latest.version == entry.version,
+        repaired_under=latest.version if is_repair else None,
         tags=store.tags(entry),
     )
 
@@ -50,10 +53,11 @@ def still_stands(store: ReleaseStore, receipt: Receipt) -> bool:
         return False
     if receipt.is_latest:
         return (latest.version, latest.identity) == (receipt.version, receipt.identity)
-    return receipt.version in latest.rolled_back
+    return receipt.version in latest.rolled_back or receipt.repaired_under == latest.version
 
 
-def _claim(store: ReleaseStore, staged: Path) -> Entry:
+def _claim(store: ReleaseStore, staged: Path) -> tuple[Entry, bool]:
+    """Return the entry, and whether it had been lost."""
     files = {path.name: FileFacts(size=path.stat().st_size, sha256=file_digest(path)) for path in staged.iterdir()}
     descriptions = {
         name: (staged / name).read_bytes().decode(DESCRIPTIONS[name]) for name in DESCRIPTIONS if name in files
@@ -65,16 +69,16 @@ def _claim(store: ReleaseStore, staged: Path) -> Entry:
         version = own[0] if own else max(versions, default=0) + 1
         entry, found = store.written_entry(version)
         if entry and entry.identity == identity:
-            return entry
+            return entry, False
         if not entry:
             fresh = Entry(version=version, identity=identity, files=files, descriptions=descriptions).sealed()
             entry = (store.entry(version) if own else None) or fresh
             if store.objects.write(entry_key(version), entry.to_json().encode(), found):
-                return entry
+                return entry, bool(own)
     raise AssertionError("attempts() raises when it runs out")
 
 
-def _ensure_uploaded(store: ReleaseStore, entry: Entry, path: Path) -> None:
+def _ensure_uploaded(store: ReleaseStore, entry: Entry, path: Path) -> int:
     key, uploads = entry.key_of(path.name), 0
     while store.measure(key) != entry.files[path.name]:
         if (uploads := uploads + 1) > _UPLOADS:
@@ -83,6 +87,7 @@ def _ensure_uploaded(store: ReleaseStore, entry: Entry, path: Path) -> None:
                 "Check that storage, and run again."
             )
         store.objects.upload(key, path)
+    return uploads
 
 
 def _mark_finished(store: ReleaseStore, entry: Entry) -> None:

@@ -1,12 +1,14 @@
 """Copying a release into a folder of the user's."""
 
+import fcntl
+import os
 import shutil
 from pathlib import Path
 
 from pteline.errors import InputError
 from pteline.files import PARTIAL_PREFIX, has_digest, partial_name, replace_file
 from pteline.store.bundle import MANIFEST_FILE, bundle_files
-from pteline.store.entries import Entry
+from pteline.store.entries import LATEST, Entry, channel_key
 from pteline.store.releases import ReleaseStore
 from pteline.store.verification import damage_error, problem_with
 
@@ -15,6 +17,25 @@ def pull(store: ReleaseStore, entry: Entry, folder: Path) -> None:
     """Replaces a bundle that is there, and leaves other files alone. Nothing changes until every file has verified."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--to: {folder} is a file. Give a folder.")
+    if home := next(filter(_is_a_store, (folder.resolve(), *folder.resolve().parents)), None):
+        raise InputError(f"--to: {folder} is in the release store {home}, which only `run` may write. Give another.")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # pulls into one folder take turns, and leave no lock file in it
+        _replace_bundle(store, entry, folder)
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+        os.close(descriptor)
+
+
+def _is_a_store(folder: Path) -> bool:
+    return (folder / channel_key(LATEST)).is_file() or any(folder.glob("versions/[0-9][0-9][0-9][0-9].json"))
+
+
+def _replace_bundle(store: ReleaseStore, entry: Entry, folder: Path) -> None:
     earlier = bundle_files(folder)
     wanted = [name for name, facts in entry.files.items() if not has_digest(folder / name, facts.sha256)]
     if taken := [name for name in wanted if (folder / name).exists() and name not in earlier]:
@@ -23,7 +44,6 @@ def pull(store: ReleaseStore, entry: Entry, folder: Path) -> None:
         )
     for stale in folder.glob(f"{PARTIAL_PREFIX}*"):
         shutil.rmtree(stale, ignore_errors=True)
-    is_new = not folder.exists()
     (staged := folder / partial_name()).mkdir(parents=True)
     try:
         for name in wanted:
@@ -37,5 +57,3 @@ def pull(store: ReleaseStore, entry: Entry, folder: Path) -> None:
             replace_file(staged / name, folder / name)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()

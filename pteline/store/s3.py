@@ -13,6 +13,7 @@ from pteline.errors import PtelineError, UnreachableError
 from pteline.store.objects import Found, Sink
 
 _ATTEMPTS = 6
+_SILENT_ATTEMPTS, _SILENT_SECONDS = 2, 20
 _MISSING = ("NoSuchKey", "NotFound", "404")
 _LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "412", "409", *_MISSING)
 _DENIED = ("AccessDenied", "Forbidden", "403", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken")
@@ -31,7 +32,7 @@ class S3Objects:
         return self._list(folder)[0]
 
     def read(self, key: str) -> Found | None:
-        from botocore.exceptions import IncompleteReadError, ReadTimeoutError, ResponseStreamingError
+        from botocore.exceptions import IncompleteReadError, ResponseStreamingError
 
         def get() -> Found:
             response = _client().get_object(Bucket=self._bucket, Key=self._key(key))
@@ -39,7 +40,7 @@ class S3Objects:
 
         with self._explained(ignoring=_MISSING):
             for _ in range(_ATTEMPTS - 1):  # botocore retries a request, but not a body that breaks off
-                with contextlib.suppress(IncompleteReadError, ReadTimeoutError, ResponseStreamingError):
+                with contextlib.suppress(IncompleteReadError, ResponseStreamingError):
                     return get()
             return get()
         return None
@@ -69,14 +70,28 @@ class S3Objects:
             _client().delete_object(Bucket=self._bucket, Key=self._key(key))
 
     def check_writable(self) -> None:
-        """By a write that must be refused. Some servers ignore conditions, and publishers there would lose releases."""
-        probe = {"Bucket": self._bucket, "Key": self._key(f".probe-{uuid.uuid4().hex}")}
+        """By writes that must be refused. Some servers ignore conditions, and publishers there would lose releases."""
         self.names("channels")
-        with self._explained(ignoring=_LOST_RACE):
-            _client().put_object(**probe, Body=b"", IfMatch=f'"{"0" * 32}"')
-            with self._explained(ignoring=_DENIED):
-                _client().delete_object(**probe)
-            raise _unconditional(self.address)
+        key = ".probe"  # one object stays where none can be deleted
+        with self._explained(ignoring=_DENIED):
+            _client().delete_object(Bucket=self._bucket, Key=self._key(unique := f"{key}-{uuid.uuid4().hex}"))
+            key = unique
+
+        def is_taken(**condition: str) -> bool:
+            with self._explained(ignoring=_LOST_RACE):
+                _client().put_object(Bucket=self._bucket, Key=self._key(key), Body=b"probe", **condition)
+                return True
+            return False
+
+        try:
+            is_taken()  # some servers test a condition only on an object that exists
+            if is_taken(IfNoneMatch="*"):
+                raise _unconditional(self.address, "If-None-Match")
+            if is_taken(IfMatch=f'"{"0" * 32}"'):
+                raise _unconditional(self.address, "If-Match")
+        finally:
+            if key != ".probe":
+                self.delete(key)
 
     def parts_in_flight(self, folder: str) -> dict[str, int]:
         """How far each unfinished upload has come. Listings do not show these."""
@@ -127,7 +142,7 @@ class S3Objects:
             if code in _DENIED:
                 raise UnreachableError(f"{self.address} refused these credentials ({code}). {setup}") from None
             if code == "NotImplemented" and error.operation_name == "PutObject":
-                raise _unconditional(self.address) from None
+                raise _unconditional(self.address, "If-Match and If-None-Match") from None
             raise PtelineError(f"{self.address} answered {error.operation_name} with {code}. Run again.") from None
         except (exceptions.ConnectionError, exceptions.HTTPClientError, Boto3Error, RetriesExceededError) as error:
             raise PtelineError(
@@ -138,9 +153,9 @@ class S3Objects:
             raise UnreachableError(f"{self.address} cannot be used ({type(error).__name__}). {setup}") from None
 
 
-def _unconditional(address: str) -> UnreachableError:
+def _unconditional(address: str, header: str) -> UnreachableError:
     return UnreachableError(
-        f"{address} does not honour conditional writes (If-Match), so publishers could overwrite each other. "
+        f"{address} does not honour conditional writes ({header}), so publishers could overwrite each other. "
         "Upgrade that server, or use another."
     )
 
@@ -153,9 +168,20 @@ def _client() -> Any:
     attempts = {} if "AWS_MAX_ATTEMPTS" in os.environ else {"total_max_attempts": _ATTEMPTS}
     # Many servers lack AWS's newer checksums. Every file is read back and hashed in any case.
     config = Config(
-        connect_timeout=10,
+        connect_timeout=_SILENT_SECONDS,
+        read_timeout=_SILENT_SECONDS,
         retries={"mode": "standard", **attempts},
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    return boto3.Session().client("s3", config=config)
+    client = boto3.Session().client("s3", config=config)
+    client.meta.events.register_first("needs-retry.s3", _give_up_on_silence)
+    return client
+
+
+def _give_up_on_silence(attempts: int, caught_exception: Exception | None, **_: object) -> None:
+    """A quick failure is worth every attempt. With silence they would take minutes, at each level that retries."""
+    from botocore.exceptions import ConnectTimeoutError, HTTPClientError, ReadTimeoutError
+
+    if isinstance(caught_exception, ConnectTimeoutError | ReadTimeoutError) and attempts >= _SILENT_ATTEMPTS:
+        raise HTTPClientError(error="timed out")

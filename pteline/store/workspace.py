@@ -10,9 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from pteline.addresses import folder_for
 from pteline.errors import InputError, as_named_error
 from pteline.records import Stored
-from pteline.store.artifacts import ArtifactStore
+from pteline.store.artifacts import ArtifactStore, own_folders
 from pteline.store.bundle import Bundle
 
 
@@ -38,7 +39,7 @@ _HELD = contextlib.ExitStack()
 
 class Workspace:
     def __init__(self, root: Path) -> None:
-        self.root = root.expanduser().absolute()
+        self.root = folder_for("--workspace", root)
         self.artifacts = ArtifactStore(self.root / "artifacts")
         self.references = self.root / "references"
         self.releases = self.root / "releases"
@@ -85,7 +86,8 @@ class Workspace:
         self._create()
         with self.alone() as is_alone:
             if is_alone:
-                shutil.rmtree(self.scratch, ignore_errors=True)  # left by a power cut
+                for folder in own_folders(self.scratch):  # left by a power cut
+                    shutil.rmtree(folder, ignore_errors=True)
         with (self.locks / "pteline").open() as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             yield

@@ -50,7 +50,6 @@ def measure(
         others = [FileRun.of(model / GENAI_MODEL, ["OpenVINO GenAI on the host"] * ran)]
     update = {"build_checks": checks, "runs": [run, *others], "warnings": [_SIXTEEN_BITS] if exact else []}
     measured.model_copy(update=update).write(out / MEASUREMENTS_FILE)
-    checkpoint.check_unchanged()
 
 
 def _genai_checks(checkpoint: Checkpoint, whole: WholeContext, quantized: Path, model: Path) -> list[Check]:

@@ -82,4 +82,3 @@ def measure_media(
         "answers": greedy_start(sample.label, tokenizer, ran, fed, sample.prompt, sample.float_answer),
     }
     measured.model_copy(update=update).write(out / MEDIA_MEASUREMENTS_FILE)
-    checkpoint.check_unchanged()

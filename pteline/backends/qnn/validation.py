@@ -119,7 +119,6 @@ def measure(
         answers=greedy_start(STORY_PROMPT, checkpoint.tokenizer(), ran, fed, story.prompt_tokens, story.tokens),
         notes=[_EMULATOR_NOTE, *([_TWIN_NOTE] if twin else []), *FileTraffic.read(model / TRAFFIC_FILE).notes()],
     ).write(out / MEASUREMENTS_FILE)
-    checkpoint.check_unchanged()
 
 
 def simulated_logits(spec: ModelSpec, quantized: Path, windows: list[Window], rows: Tensor | None = None) -> LogitsOf:

@@ -78,7 +78,6 @@ def measure_media(
     ]
     report_progress(3, 4)
     exam.measurements(rows, decoder, whole, checks, _answers(session, exam)).write(out / MEDIA_MEASUREMENTS_FILE)
-    checkpoint.check_unchanged()
 
 
 def _features(checkpoint: Checkpoint, path: Path, media: Path, exam: MediaExam) -> list[Check]:

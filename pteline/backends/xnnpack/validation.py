@@ -19,4 +19,3 @@ def measure(
 ) -> None:
     measured = measure_on_host(checkpoint, prefill_ar_len, reference, context, quantized, model / MODEL_FILE)
     measured.write(out / MEASUREMENTS_FILE)
-    checkpoint.check_unchanged()

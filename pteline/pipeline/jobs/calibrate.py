@@ -59,4 +59,3 @@ def gather_statistics(
         )
     save_file(statistics, out / STATISTICS_FILE)
     save_file(sensitivity, out / SENSITIVITY_FILE)
-    checkpoint.check_unchanged()

@@ -56,5 +56,3 @@ def gather_media(out: Path, checkpoint: Checkpoint, media: MediaSource) -> None:
     if media.purpose == "validation":
         states = reference_states(checkpoint, [window.prompt + window.answer for window in windows], rows=rows)
         save_file({str(index): state for index, state in enumerate(states)}, out / REFERENCE_FILE)
-    media.check_unchanged()
-    checkpoint.check_unchanged()

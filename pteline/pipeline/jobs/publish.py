@@ -71,7 +71,7 @@ def publish(
         (staging / SPECIAL_TOKENS_MAP).write_text(eos_config(runner.eos_token), encoding="utf-8")
     if checkpoint.media:
         checkpoint.preprocessing.write(staging / PREPROCESSING_FILE)
-    checkpoint.check_unchanged()
+    checkpoint.watch.check()
     files = folder_digests(staging)
     manifest = Manifest(
         name=name,

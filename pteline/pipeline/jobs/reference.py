@@ -30,7 +30,6 @@ def score_reference(out: Path, checkpoint: Checkpoint, validation_text: TextSour
     pairs = zip(prompts.items(), greedy_answers(checkpoint, list(prompts.values()), count), strict=True)
     answers = {prompt: FloatAnswer(prompt_tokens=asked, tokens=tokens) for (prompt, asked), tokens in pairs}
     FloatAnswers(most_tokens=count, answers=answers).write(out / ANSWERS_FILE)
-    checkpoint.check_unchanged()
 
 
 def _report(group: int, groups: int, done: int, total: int) -> None:

@@ -38,4 +38,3 @@ def trace_model(out: Path, checkpoint: Checkpoint, calibration_text: TextSource,
     length = min(CALIBRATION_WINDOW, checkpoint.spec.longest_context)
     windows = token_windows(calibration_text.samples, checkpoint.tokenizer(), length, tokens)
     Windows(windows=windows).write(out / WINDOWS_FILE)
-    checkpoint.check_unchanged()
