@@ -217,5 +217,5 @@ def test_a_config_or_recipe_as_editors_leave_it_reads_as_the_clean_one(tmp_path)
     untidy = CONFIG.replace("tiny", "tiny\t# réglé").replace("8da4w", "8da4w\t\n    effort:").replace("len: ", "len:\t")
     assert load_config(write(tmp_path, untidy.encode("cp1252"))) == load_config(write(tmp_path, CONFIG))
     clean = "activations: float\nweights: [{match: a, bits: float}]\ngates: {max_kl: 1, max_ppl_ratio: 2}\n"
-    untidy = clean.replace("float", "Float") + "kv_bits:\nformat_version:\n"
+    untidy = "```yaml\n" + clean.replace(" float", "\xa0Float") + "kv_bits:\nformat_version:\n```"
     assert read_recipe(write(tmp_path, untidy)) == read_recipe(write(tmp_path, clean))

@@ -93,6 +93,8 @@ FILES = {
     "a.csv.xz": lambda rows: lzma.compress(as_csv(rows).encode("utf-16")),
     "a.jsonl.zst": lambda rows: pyarrow.compress(as_lines(rows).encode(), "zstd", asbytes=True),
     "wrapped in a line.json": lambda rows: json.dumps({"data": rows}),
+    "copied.csv": lambda rows: f"```csv\n{as_csv(rows)}```\n",
+    "copied.jsonl": lambda rows: f"```json\n{as_lines(rows)}```",
     "joined.csv": lambda rows: as_csv(rows[:1]) + as_csv(rows[1:]),
 }
 SAVED = [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), lambda text: text.encode("utf-16")]
@@ -181,7 +183,7 @@ def test_a_folder_or_a_glob_gives_its_files_in_order_and_lists_the_rest(tmp_path
         ("a.txt", " \n", "a.txt holds no text"),
         ("a.json", "[]", "a.json holds no text"),
         ("a.csv", "text\n\n", "a.csv holds no text"),
-        ("a.txt", b"PK\0\0", "a.txt is not text"),
+        ("a.txt", b"PK\0\0", "a.txt has NUL characters"),
         ("a.txt", "Привет, это простой текст".encode("cp1251"), "save it as UTF-8"),
         ("a.txt", b"words " * 700_000 + b"caf\xe9", "changes its encoding"),
         ("a.zst", pyarrow.compress(b"words " * 99, "zstd", asbytes=True)[:-5], "a.zst is cut short"),

@@ -72,9 +72,23 @@ def test_an_interrupt_stops_everything(published):
     worker = wait_until(published.worker)
     worker.suspend()  # so that the run can end only by killing it
     process.send_signal(signal.SIGINT)
-    assert "Interrupted" in finish(process, expect=1).stderr
+    assert finish(process, expect=1).stderr.count("Interrupted") == 1
     assert_clean(published)
     assert not psutil.pid_exists(worker.pid)
+
+
+def test_a_thread_that_never_ends_does_not_outlast_an_interrupt(project):
+    script = """
+import signal, threading
+from pteline.cli.interrupts import Terminal, end_soon_after_an_interrupt
+end_soon_after_an_interrupt(Terminal(as_json=True))
+threading.Thread(target=threading.Event().wait).start()
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    pass
+"""
+    assert "Interrupted" in project.call("-c", script, program="python", expect=1, timeout=120).stdout
 
 
 def test_a_step_that_passes_its_deadline_is_a_named_error(project):

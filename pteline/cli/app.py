@@ -12,6 +12,7 @@ import typer
 
 from pteline import __version__
 from pteline.cli import releases_app
+from pteline.cli.interrupts import INTERRUPTED
 from pteline.cli.options import Json, Shared, WorkspacePath
 from pteline.cli.terminal import Terminal
 from pteline.errors import InputError, PtelineError, as_named_error
@@ -335,7 +336,7 @@ def invoke(arguments: list[str]) -> int:
         reason = error.format_message() if hasattr(error, "format_message") else str(error)
         failure: PtelineError = InputError(f"{reason} Add --help to see the options.")
     except (KeyboardInterrupt, typer.Abort):
-        failure = PtelineError("Interrupted. Finished steps are kept.")
+        failure = INTERRUPTED
     except Exception as error:
         if os.environ.get("PTELINE_TRACEBACK"):
             raise

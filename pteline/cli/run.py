@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from pteline.addresses import folder_for
+from pteline.cli.interrupts import INTERRUPTED, end_soon_after_an_interrupt
 from pteline.cli.terminal import Bars, Terminal, size
 from pteline.config import Config
 from pteline.device.tables import speed_table
-from pteline.errors import PtelineError
 from pteline.flows.launch import launch
 from pteline.pipeline.dvc_outputs import check_replaceable, write_outputs
 from pteline.pipeline.execution import Event, Execution, executing
@@ -44,7 +44,7 @@ def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> tuple[Su
             for step in execution.ready():
                 execution.failures[step] = execution.explain(error)
         if execution.ready():
-            raise PtelineError("Interrupted. Finished steps are kept.")
+            raise INTERRUPTED
         summary = summarize(execution)
     _show(terminal, summary, STAGES)
     return summary, exit_code(execution)
@@ -70,6 +70,7 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
 
 @contextlib.contextmanager
 def following(terminal: Terminal, request: Request, jobs: int, steps: list[Step] | None = None) -> Iterator[Execution]:
+    end_soon_after_an_interrupt(terminal)
     warnings = [*request.skip_warnings, *(each for target in request.targets for each in request.warnings(target))]
     for warning in () if terminal.as_json else dict.fromkeys(warnings):
         terminal.note(f"warning: {warning}", "yellow")  # while stopping still saves the time

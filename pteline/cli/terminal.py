@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 class Terminal:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
+        self._first_error = threading.Lock()
         # Copies of the two streams, which stay ours when the originals are sent to a log.
         self._out, self._err = (
             Console(file=os.fdopen(os.dup(number), "w", errors="replace"), markup=False, highlight=False, emoji=False)
@@ -60,8 +62,11 @@ class Terminal:
             print(json.dumps(plain, indent=2), file=self._out.file, flush=True)
 
     def error(self, error: PtelineError) -> None:
-        self.note(f"error: {error}", "red")
-        self.document({"error": {"kind": error.kind, "message": str(error)}})
+        """Show one error at most, whichever thread has it."""
+        if self._first_error.acquire(blocking=False):
+            self._err.show_cursor()  # a bar may have hidden it
+            self.note(f"error: {error}", "red")
+            self.document({"error": {"kind": error.kind, "message": str(error)}})
 
     @contextlib.contextmanager
     def progress(self) -> Iterator["Bars"]:

@@ -10,6 +10,7 @@ import ijson
 
 from pteline.data.rows import UnusableRowError, is_read
 from pteline.data.sampling import MOST_ROW_CHARACTERS, Lot, Reading, too_long
+from pteline.documents import FENCE
 from pteline.errors import InputError
 
 # Python writes a missing value so, and JSON has no such word.
@@ -21,7 +22,7 @@ PIECE_CHARACTERS = 4096  # the parser spells out each value's path, so a longer 
 
 def rows_of_line(line: str) -> list[Any]:
     try:
-        return [json.loads(line)] if line.strip() else []
+        return [json.loads(line)] if line.strip() and not FENCE.match(line) else []
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "nested too deeply")
         raise UnusableRowError(f"not valid JSON ({reason}). Fix that row.") from None

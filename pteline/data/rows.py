@@ -34,8 +34,8 @@ _FILE_KEYS: dict[Medium, tuple[str, ...]] = {
 }
 # Columns that describe a row, and so are no answer under another name.
 _LABELS = re.compile(
-    r"(.*[_ -])?(id|name|title|category|source|topic|subject|type|tags?|label|language|author|date|time"
-    r"|notes?|comments?)|unnamed: \d+|rejected|"
+    r"(.*[_ -])?(id|name|title|category|source|topic|subject|type|kind|tags?|label|lang(uage)?|author"
+    r"|date|time|notes?|comments?)|unnamed: \d+|rejected|"
 )
 _ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant")
 _CONVERSATION_CHARACTERS = 65_536

@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from pteline.data.rows import advice_for, is_read, is_usable
 from pteline.data.sampling import MOST_ROW_CHARACTERS, STRETCHES, Lot, Reading, spread, too_long
+from pteline.documents import FENCE
 from pteline.errors import InputError
 
 ARROW_MARKS = (b"PAR1", b"ARROW1")
@@ -33,7 +34,7 @@ def csv_lots(lines: Iterator[str], reading: Reading) -> Iterator[Lot]:
         names, delimiter = _header_in(header, reading)
         if names:
             break
-        titles += [header.strip()] * bool(header.strip(f"{_DELIMITERS} \n") and not header.startswith("sep="))
+        titles += [header.strip()] * (not _is_blank(header) and not header.startswith("sep="))
     else:
         if titles:
             raise InputError(f"{reading.name} has no header row with a known column. {advice_for(_names(titles[0]))}")
@@ -61,10 +62,14 @@ def csv_lots(lines: Iterator[str], reading: Reading) -> Iterator[Lot]:
                 raise InputError(f"{place}: not a valid row ({error}). Put double quotes around each text.") from None
             waiting += reversed(taken[1:])
             del taken[1:]
-        is_row = taken[0] != header and taken[0].strip(f"{_DELIMITERS} \n")  # joined files repeat their header
+        is_row = taken[0] != header and not _is_blank(taken[0])  # joined files repeat their header
         row = dict.fromkeys(names, "") | dict(zip(names, cells, strict=False)) if is_row else {}
         yield Lot(number + 1, row, sum(map(len, taken)))
         number += len(taken)
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(f"{_DELIMITERS} \n") or bool(FENCE.match(line))
 
 
 def _popped(stack: list[str]) -> Iterator[str]:
