@@ -18,6 +18,7 @@ _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]  # the first that fits coun
 _MOST_CHAOS = 0.7  # Russian or Chinese text that is read as Western has more
 _ODD_SPACING = re.compile(r"(?<=\w:)[\t\xa0]+|(?<!\t)\t+(?=#)")  # as editors and web pages leave it
 FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # around what was copied from a chat or a README
+_GARBLED = re.compile("Ã[¡-¿]|â€")  # UTF-8 with one stray byte must not pass for Windows-1252
 _MOST_YAML_BYTES = 128_000
 _MOST_YAML_DEPTH = 16
 _MOST_YAML_VALUES = 20_000  # with aliases written out
@@ -35,8 +36,8 @@ def decoded(content: bytes, origin: object) -> tuple[str, str]:
 
     matches = from_bytes(content, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if not match or (match.encoding == "cp1252" and match.chaos > _MOST_CHAOS):
-        raise InputError(f"{origin} is not text in UTF-8, UTF-16 or Windows-1252. If it is text, save it as UTF-8.")
+    if not match or (match.encoding == "cp1252" and (match.chaos > _MOST_CHAOS or _GARBLED.search(str(match)))):
+        raise InputError(f"{origin} is not all in UTF-8, UTF-16 or Windows-1252. If it is text, save it as UTF-8.")
     if "\0" in str(match):
         raise InputError(f"{origin} has NUL characters, as binary data has. Save text as UTF-8, without them.")
     return str(match).replace("\r\n", "\n").replace("\r", "\n"), match.encoding

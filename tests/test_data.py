@@ -185,6 +185,7 @@ def test_a_folder_or_a_glob_gives_its_files_in_order_and_lists_the_rest(tmp_path
         ("a.csv", "text\n\n", "a.csv holds no text"),
         ("a.txt", b"PK\0\0", "a.txt has NUL characters"),
         ("a.txt", "Привет, это простой текст".encode("cp1251"), "save it as UTF-8"),
+        ("a.txt", "Le café est bon. ".encode() + b"Caf\xe9", "save it as UTF-8"),
         ("a.txt", b"words " * 700_000 + b"caf\xe9", "changes its encoding"),
         ("a.zst", pyarrow.compress(b"words " * 99, "zstd", asbytes=True)[:-5], "a.zst is cut short"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
@@ -202,7 +203,7 @@ def test_a_folder_or_a_glob_gives_its_files_in_order_and_lists_the_rest(tmp_path
         ("a.jsonl", '{"text": ' + "[" * 100_000 + "}", "nested too deeply"),
         ("a.json", "[" * 100_000, "nested too deeply"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_unusable_data_is_refused_with_its_place(name, content, message, tmp_path):
     with pytest.raises(InputError, match=message):
