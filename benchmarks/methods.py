@@ -22,12 +22,12 @@ from pteline.store.workspace import Workspace
 
 _WINDOW_TOKENS = 512
 _SWITCHES = {
-    "GPTQ": {"feedback": True},
+    "GPTQ": {"gptq": True},
     "rotation": {"rotated": True},
-    "smoothing": {"smooth": True},
-    "correction": {"correct": True},
+    "SmoothQuant": {"smooth": True},
+    "GPTAQ": {"gptaq": True},
     "refinement": {"refinements": 2},
-    "guidance": {"guided": True},
+    "Fisher": {"fisher": True},
 }
 
 
@@ -35,14 +35,14 @@ def ladder(request):
     """Each row's name, encodings and methods. A row has all that the rows above it have."""
     (target,) = request.targets
     weights = {
-        name: grid
-        for name, grid in target.encodings.weights.items()
+        name: scheme
+        for name, scheme in target.encodings.weights.items()
         if name not in (EMBEDDING_MIX, HEAD_MIX, HEAD_COMMON)
     }
     encodings = target.encodings.model_copy(update={"weights": weights, "rotated": False, "shared_table": False})
-    off = {"smooth": False, "feedback": False, "correct": False, "refinements": 0, "guided": False}
+    off = {"smooth": False, "gptq": False, "gptaq": False, "refinements": 0, "fisher": False}
     methods = request.methods(target).model_copy(update=off)
-    yield "rounding", encodings, methods
+    yield "RTN", encodings, methods
     for name, switch in _SWITCHES.items():
         if "rotated" in switch:
             encodings = encodings.model_copy(update=switch)

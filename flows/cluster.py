@@ -8,9 +8,9 @@ from typing import Any
 from prefect.context import FlowRunContext, TaskRunContext
 
 from pteline.errors import CrashError, InputError, PtelineError
-from pteline.pipeline.errands import Done, Errand
 from pteline.pipeline.execution import Execution
-from pteline.tasks.errands import on_worker
+from pteline.pipeline.remote_jobs import Done, RemoteJob
+from pteline.tasks.remote_jobs import on_worker
 
 _CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.5
@@ -35,16 +35,16 @@ def with_cluster(execution: Execution) -> Iterator[None]:
         yield
 
 
-def _send(runner: Any, execution: Execution, errand: Errand) -> Done:
+def _send(runner: Any, execution: Execution, job: RemoteJob) -> Done:
     from distributed import KilledWorker
 
-    label = errand.work.label
+    label = job.work.label
     task = on_worker.with_options(task_run_name=f"{label}, on a worker")
     with contextlib.ExitStack() as stack:
         # Prefect sends the parameters of the flow and of the calling task along, and ours hold locks.
         for context in filter(None, (FlowRunContext.get(), TaskRunContext.get())):
             stack.enter_context(context.model_copy(update={"parameters": {}}))
-        future = runner.submit(task, {"errand": errand.model_dump_json()})
+        future = runner.submit(task, {"job": job.model_dump_json()})
     while not future.wrapped_future.done():
         if execution.cancelled.wait(_POLL_SECONDS):
             raise PtelineError(f"{label} was cancelled.")

@@ -16,9 +16,9 @@ from prefect.states import Cancelled, Crashed, Scheduled
 from pteline.device.orders import Need, Offer, Order, is_asked_for, mismatch
 from pteline.device.readings import LabReport
 from pteline.errors import LabError
-from pteline.flows.board import POOL, ignoring_status, read_labs, read_report
+from pteline.flows.device_registry import POOL, ignoring_status, read_labs, read_report
 from pteline.flows.leases import Lease, Observer
-from pteline.lab.parcels import parcel
+from pteline.lab.staged_files import staged_files
 
 _PLACING = threading.Lock()
 _ATTEMPTS = 3
@@ -44,7 +44,7 @@ def dispatch(order: Order, files: Mapping[str, Path], remote: str) -> LabReport:
                 break
             failed = {failure.device.identity for failure in failures if failure.device}
             has_other = any(offer.identity not in failed for offer in offers)
-            store = order.store or stack.enter_context(parcel(remote, files))
+            store = order.store or stack.enter_context(staged_files(remote, files))
             order = order.model_copy(update={"store": store, "avoid": sorted(failed) if has_other else []})
             if (report := _attempt(client, order, offers)).outcome != "lab_failed":
                 break

@@ -7,14 +7,14 @@ from prefect.futures import PrefectFuture, as_completed
 from prefect.states import Completed, Failed
 
 from pteline.flows.cluster import with_cluster
+from pteline.pipeline.events import events_of
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.recording import is_to_record
 from pteline.pipeline.step import Step
 from pteline.pipeline.summary import summarize
-from pteline.pipeline.tidings import tidings_of
 from pteline.tasks.artifacts import attach_figures, attach_report
 from pteline.tasks.events import announce
-from pteline.tasks.stages import Piece, record_in_dvc, submit
+from pteline.tasks.stages import StepRun, record_in_dvc, submit
 
 EXPORT_FLOW = "pteline-export"
 
@@ -31,7 +31,7 @@ def carry_out(execution: Execution) -> State[Any]:
         record_in_dvc(execution)
     summary = summarize(execution)
     attach_figures(summary)
-    announce(tidings_of(execution, summary))
+    announce(events_of(execution, summary))
     targets = summary.targets.items()
     problems = [f"{name}: {target.error.message}" for name, target in targets if target.error]
     problems += [summary.dvc_error.message] if summary.dvc_error else []
@@ -49,12 +49,12 @@ def run_steps(execution: Execution) -> None:
 
 def _submit_all(execution: Execution) -> None:
     futures: dict[Step, PrefectFuture[str]] = {}
-    running: dict[PrefectFuture[str], Piece] = {}
+    running: dict[PrefectFuture[str], StepRun] = {}
     try:
         while True:
             for step in execution.ready():
                 if step not in futures:
-                    piece = Piece(execution, step)
+                    piece = StepRun(execution, step)
                     futures[step] = submit(piece, after=[futures[parent] for parent in execution.parents_of(step)])
                     running[futures[step]] = piece
             if not running:

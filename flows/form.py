@@ -13,11 +13,11 @@ from pydantic import Field
 from pteline.config import Config, load_config
 from pteline.errors import PtelineError
 from pteline.flows.export import EXPORT_FLOW, carry_out
+from pteline.pipeline.events import events_of_refusal, is_rejection
 from pteline.pipeline.execution import Execution, executing
 from pteline.pipeline.planning import check_room
 from pteline.pipeline.request import Request, prepare
 from pteline.pipeline.slots import available_cores
-from pteline.pipeline.tidings import is_rejection, tidings_of_refusal
 from pteline.quant.methods import Effort
 from pteline.store.workspace import Workspace, default_root
 from pteline.tasks.events import announce
@@ -58,7 +58,7 @@ def checked(config: Config, targets: list[str]) -> Request:
 
 
 def refused(config: Config, targets: list[str], error: PtelineError) -> State[Any]:
-    announce(tidings_of_refusal(config, targets, error))
+    announce(events_of_refusal(config, targets, error))
     return Failed(name="Rejected" if is_rejection(error) else "Failed", message=str(error))
 
 

@@ -21,7 +21,7 @@ from prefect.states import Cancelled, Completed, Crashed, Failed, Pending, Runni
 from pteline.device.orders import Offer, Order, mismatch
 from pteline.device.readings import LabReport
 from pteline.errors import LabError
-from pteline.flows.board import POOL, create_pool, post_offers, post_report
+from pteline.flows.device_registry import POOL, create_pool, post_offers, post_report
 from pteline.flows.leases import Hold, Lease, Observer, take
 from pteline.lab.config import LabConfig
 from pteline.lab.discovery import find_devices

@@ -16,7 +16,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import VariableCreate
 
 from pteline.files import value_digest
-from pteline.flows.board import Lab, delete_variable, ignoring_status, read_labs, variables
+from pteline.flows.device_registry import Lab, delete_variable, ignoring_status, read_labs, variables
 from pteline.records import Stored
 
 _LEASES = "pteline-lease-"

@@ -14,9 +14,9 @@ from pteline.errors import PtelineError
 from pteline.files import value_digest
 from pteline.flows.export import export
 from pteline.flows.form import checked, refused, running
+from pteline.pipeline.events import Status, events_of, is_rejection
 from pteline.pipeline.request import Request
 from pteline.pipeline.summary import summarize
-from pteline.pipeline.tidings import Status, is_rejection, tidings_of
 from pteline.pipeline.watching import Sighting, Watched, settled, sight
 from pteline.schedule import SETTLE_SECONDS
 from pteline.store.workspace import Workspace, default_root
@@ -79,7 +79,7 @@ def _export(request: Request, sighting: Sighting, watched: Watched) -> tuple[Sta
     with running(request) as execution:
         ended = export(request.config.name, execution, return_state=True)
         summary = summarize(execution)
-        statuses = {tiding.status for tiding in tidings_of(execution, summary)}
+        statuses = {event.status for event in events_of(execution, summary)}
     if ended.is_completed():
         return Completed(name="Published", message=ended.message), watched.after(sighting.version, "published")
     is_final = not summary.dvc_error and statuses - {"published"} == {"rejected"}

@@ -10,12 +10,12 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from pteline.device.tuning import TUNING_REPORT_FILES
 from pteline.pipeline.summary import Summary
 from pteline.store.bundle import MARKDOWN_REPORT_FILE
-from pteline.tasks.stages import Piece
+from pteline.tasks.stages import StepRun
 
 _REPORTS = (MARKDOWN_REPORT_FILE, TUNING_REPORT_FILES[1])
 
 
-def attach_report(piece: Piece) -> None:
+def attach_report(piece: StepRun) -> None:
     """Called from the flow, since a reused task has no body to do it in."""
     artifact = piece.outcome.artifact
     for file in (artifact.folder / name for name in _REPORTS if name in artifact.files):

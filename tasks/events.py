@@ -2,15 +2,15 @@
 
 from prefect.events import emit_event
 
-from pteline.pipeline.tidings import Tiding
+from pteline.pipeline.events import ReleaseEvent
 
 
-def announce(tidings: list[Tiding]) -> None:
-    for tiding in tidings:
-        if tiding.is_news:
+def announce(events: list[ReleaseEvent]) -> None:
+    for event in events:
+        if event.is_news:
             resource = {
-                "prefect.resource.id": f"pteline.release.{tiding.name}.{tiding.target}",
-                "prefect.resource.name": f"{tiding.name}: {tiding.target}",
+                "prefect.resource.id": f"pteline.release.{event.name}.{event.target}",
+                "prefect.resource.name": f"{event.name}: {event.target}",
             }
-            payload = {"name": tiding.name, "target": tiding.target, **tiding.details}
-            emit_event(f"pteline.release.{tiding.status}", resource, payload=payload)
+            payload = {"name": event.name, "target": event.target, **event.details}
+            emit_event(f"pteline.release.{event.status}", resource, payload=payload)

@@ -15,7 +15,7 @@ from pteline.pipeline.step import Step
 from pteline.store.artifacts import Artifact
 
 
-class Piece:
+class StepRun:
     """A step on its way through Prefect, which records this parameter by name only."""
 
     __slots__ = ("built", "execution", "step", "stored")
@@ -42,7 +42,7 @@ class Piece:
 @dataclass
 class ContentKey(CachePolicy):
     def compute_key(self, task_ctx: Any, inputs: dict[str, Any], flow_parameters: Any, **kwargs: Any) -> str:
-        piece: Piece = inputs["piece"]
+        piece: StepRun = inputs["piece"]
         return piece.step.key(piece.execution.artifacts)
 
 
@@ -50,37 +50,37 @@ _stage = task(cache_policy=ContentKey(), persist_result=True, result_serializer=
 
 
 @_stage
-def calibrate(piece: Piece) -> str:
+def calibrate(piece: StepRun) -> str:
     """Token windows, the float model's statistics, and reference scores from transformers."""
     return piece.run()
 
 
 @_stage
-def quantize(piece: Piece) -> str:
+def quantize(piece: StepRun) -> str:
     """Integer weights and the table of encodings."""
     return piece.run()
 
 
 @_stage
-def shard(piece: Piece) -> str:
+def shard(piece: StepRun) -> str:
     """The weights of one run of layers."""
     return piece.run()
 
 
 @_stage
-def lower(piece: Piece) -> str:
+def lower(piece: StepRun) -> str:
     """One shard's delegates, or the assembled model.pte."""
     return piece.run()
 
 
 @_stage
-def validate(piece: Piece) -> str:
+def validate(piece: StepRun) -> str:
     """The ladder's measurements, or the verdict on them."""
     return piece.run()
 
 
 @_stage
-def publish(piece: Piece) -> str:
+def publish(piece: StepRun) -> str:
     """The bundle, as the latest release."""
     return piece.run()
 
@@ -91,10 +91,10 @@ def record_in_dvc(execution: Execution) -> None:
     record(execution)
 
 
-_TASKS: dict[str, Task[[Piece], str]] = {t.name: t for t in (calibrate, quantize, shard, lower, validate, publish)}
+_TASKS: dict[str, Task[[StepRun], str]] = {t.name: t for t in (calibrate, quantize, shard, lower, validate, publish)}
 
 
-def _has_readable_record(piece: Piece) -> bool:
+def _has_readable_record(piece: StepRun) -> bool:
     """Prefect fails a task whose cache record is damaged, as one is if the disk filled while it was written."""
     key = piece.step.key(piece.execution.artifacts)
     try:
@@ -104,7 +104,7 @@ def _has_readable_record(piece: Piece) -> bool:
     return True
 
 
-def submit(piece: Piece, after: list[PrefectFuture[str]]) -> PrefectFuture[str]:
+def submit(piece: StepRun, after: list[PrefectFuture[str]]) -> PrefectFuture[str]:
     # A hit never runs the body, so the artifact is verified before, and a damaged one forces a refresh.
     refresh = not (piece.stored and _has_readable_record(piece))
     configured = _TASKS[piece.step.stage].with_options(task_run_name=piece.step.label, refresh_cache=refresh)

@@ -11,7 +11,7 @@ import pytest
 
 from pteline.backends.qnn.sdk import find_sdk
 from pteline.device.options import DeviceChoice
-from pteline.device.orders import File, Order, Prompt
+from pteline.device.orders import DevicePrompt, File, Order
 from pteline.lab.config import load_lab
 from pteline.store.bundle import Runner
 
@@ -88,7 +88,7 @@ def order_of(model, tokenizer, **changes):
     """With its files by digest."""
     files = {path: File.of(path) for path in (model, tokenizer)}
     defaults = {"title": "test", "choice": DeviceChoice(), "runner": TEXT_RUNNER, "tools": {}, "new_tokens": 8}
-    defaults |= {"prompts": [Prompt(text="Hi", tokens=[1, 2], is_timed=True)], "repeats": 1}
+    defaults |= {"prompts": [DevicePrompt(text="Hi", tokens=[1, 2], is_timed=True)], "repeats": 1}
     order = Order(models={"model": files[model]}, tokenizer=files[tokenizer], **defaults | changes)
     return order, {file.digest: path for path, file in files.items()}
 

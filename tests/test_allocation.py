@@ -47,7 +47,7 @@ def measured_kl(project, quantized):
 
 def test_the_bytes_go_where_they_remove_kl_and_the_estimate_is_near_the_truth(uneven):
     plain, mixed = (uneven.build_here(QUANTIZED, *limit)[QUANTIZED] for limit in ([], [LIMIT]))
-    eight = [name for name, grid in Encodings.read(mixed / ENCODINGS_FILE).weights.items() if grid.bits == 8]
+    eight = [name for name, scheme in Encodings.read(mixed / ENCODINGS_FILE).weights.items() if scheme.bits == 8]
     assert any(name.startswith("layers.0.mlp") for name in eight)
     assert not any(name.startswith("layers.1.mlp") for name in eight)
     assert measured_kl(uneven, mixed) < 0.7 * measured_kl(uneven, plain)
@@ -83,10 +83,12 @@ def test_no_mix_of_the_same_size_is_better_than_a_point_of_the_frontier(uneven):
 
     @given(st.data(), st.integers(0, 9000))
     def check(data, room):
-        losses = {name: {grid: data.draw(st.integers(1, 99)) for grid in grids} for name, grids in choices.items()}
+        losses = {
+            name: {scheme: data.draw(st.integers(1, 99)) for scheme in schemes} for name, schemes in choices.items()
+        }
         mixes = []
-        for grids in product(*choices.values()):
-            mix = dict(zip(choices, grids, strict=True))
+        for schemes in product(*choices.values()):
+            mix = dict(zip(choices, schemes, strict=True))
             encodings = target.encodings.model_copy(update={"weights": target.encodings.weights | mix})
             mixes.append((target.budget.file_bytes(spec, encodings), sum(losses[n][g] for n, g in mix.items())))
         budget = target.budget.model_copy(update={"choices": choices, "max_bytes": min(mixes)[0] + room})

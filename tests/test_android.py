@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bench import NPU_RUNNER, QUICK_ANSWER, Bench, quick_order, script
-from pteline.device.orders import Prompt, mismatch
+from pteline.device.orders import DevicePrompt, mismatch
 from pteline.errors import LabError
 from pteline.lab import rounds
 from pteline.lab.android import run_on_phone
@@ -48,7 +48,7 @@ def test_what_users_wrote_stays_text_in_the_shell(bench):
     hostile = f"'; touch {mark} #\" $(touch {mark}) `touch {mark}`\n--help"
     phone = bench.plug(first=f'printf "%s\\0" "$@" > "$DEVICE/words"; {QUICK_ANSWER}')
     runner = quick_order(bench.folder)[0].runner.model_copy(update={"flags": {"num_bos": hostile, "etdump_path": "x"}})
-    assert not run(bench, runner=runner, prompts=[Prompt(text=hostile, tokens=[1, 2], is_timed=True)]).failure
+    assert not run(bench, runner=runner, prompts=[DevicePrompt(text=hostile, tokens=[1, 2], is_timed=True)]).failure
     assert not mark.exists() and (phone / "words").read_text().split("\0")[-2] == f"--num_bos={hostile}"
 
 
@@ -106,7 +106,11 @@ def test_a_hang_ends_at_its_deadline(bench):
     assert "stopped after 1 s" in run(bench, bench.config(android={"run_timeout": 1})).failure
     bench.plug(hangs="push")
     with pytest.raises(LabError, match="adb push gave no answer in 3 s"):
-        run(bench, bench.config(android={"adb_timeout": 3}), prompts=[Prompt(text="new", tokens=[1], is_timed=True)])
+        run(
+            bench,
+            bench.config(android={"adb_timeout": 3}),
+            prompts=[DevicePrompt(text="new", tokens=[1], is_timed=True)],
+        )
 
 
 def test_an_answer_left_by_an_earlier_start_is_not_read(bench):

@@ -17,7 +17,7 @@ from pyarrow import ipc, parquet
 from pteline.data.formats import read_samples
 from pteline.data.locations import absolute_location
 from pteline.data.samples import read_data
-from pteline.data.sampling import Reading
+from pteline.data.sampling import FileReading
 from pteline.errors import InputError
 
 QUESTION, ANSWER = 'Wie geht\'s, "du"?\n\nKurz; bitte.', "Très bien.\u2028Merci."
@@ -247,7 +247,7 @@ class Endless(io.RawIOBase):
 )
 def test_a_corpus_of_10_gb_is_sampled_and_not_loaded(name, head, line, is_spread):
     file = Endless(head, line)
-    samples = read_samples(io.BufferedReader(file), file.size, reading := Reading(name, 1_000_000, 2_000_000))
+    samples = read_samples(io.BufferedReader(file), file.size, reading := FileReading(name, 1_000_000, 2_000_000))
     assert file.served < 10_000_000 and 250_000 < sum(map(len, samples)) < 1_100_000
     last = int(samples[-1].split("Row ")[-2 if name == "a.txt" else -1][:9])
     assert (last * len(line % 0) > 0.9 * file.size) == is_spread
@@ -261,7 +261,7 @@ def test_a_large_file_is_sampled_evenly_and_no_row_twice(name, tmp_path):
     rows = [{"text": f"{n:05}" + "你好" * 50} for n in range(20_000)]
     content = as_parquet(rows, row_group_size=500) if name == "groups.parquet" else FILES[name](rows)
     (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    reading = Reading(str(path), 200_000, 300_000 if name == "groups.parquet" else 20_000_000)
+    reading = FileReading(str(path), 200_000, 300_000 if name == "groups.parquet" else 20_000_000)
     with path.open("rb") as file:
         numbers = [int(sample[:5]) for sample in read_samples(file, path.stat().st_size, reading)]
     quarters = Counter(number // 5000 for number in numbers)
@@ -277,10 +277,10 @@ def test_one_large_arrow_batch_is_not_held_in_memory(tmp_path):
         writer.write(table)
     script = """
 import re, sys, pyarrow.ipc
-from pteline.data.formats import read_samples, Reading
+from pteline.data.formats import read_samples, FileReading
 def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 before = peak()
-read_samples(open(sys.argv[1], "rb"), 1, Reading(sys.argv[1], 1_000_000, 1_000_000))
+read_samples(open(sys.argv[1], "rb"), 1, FileReading(sys.argv[1], 1_000_000, 1_000_000))
 print(peak() - before)
 """
     assert (
@@ -294,7 +294,7 @@ print(peak() - before)
 def test_an_endless_row_is_refused_without_being_read(name, head):
     file = Endless(head, b"%0999d")
     with pytest.raises(InputError, match="longer than the limit of 8,000,000 characters"):
-        read_samples(io.BufferedReader(file), file.size, Reading(name, 1_000_000, 2_000_000))
+        read_samples(io.BufferedReader(file), file.size, FileReading(name, 1_000_000, 2_000_000))
     assert file.served < 20_000_000
 
 

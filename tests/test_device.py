@@ -8,7 +8,7 @@ import pytest
 from project import NPU_CONFIG, STAGES, reused
 from pteline.device.agreement import Agreement
 from pteline.device.options import DeviceGates
-from pteline.device.orders import Offer, Prompt
+from pteline.device.orders import DevicePrompt, Offer
 from pteline.device.readings import LabReport, Reading, Trial
 from pteline.device.results import DeviceResults, result_of
 from pteline.device.tuning import Setting, choose
@@ -24,7 +24,7 @@ def reading(prompt=0, ttft_ms=50, decode_ms=100):
 
 
 def result(*readings, is_emulated=False, failure=None, shortfall=0):
-    prompts = [Prompt(text="", tokens=[0] * length, is_timed=length > 1) for length in (10, 1)]
+    prompts = [DevicePrompt(text="", tokens=[0] * length, is_timed=length > 1) for length in (10, 1)]
     report = LabReport(outcome="ran", device=PHONE, trials={"m": Trial(readings=readings, failure=failure)})
     problem = "it strayed" if shortfall > 1 else None
     agreement = Agreement(tokens=5, same=4, shortfall=shortfall, limit=1, last_position=13, problem=problem)

@@ -20,7 +20,7 @@ from pteline.evaluation.parity import KL_CEILING, Parity
 from pteline.evaluation.reference import reference_states
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.recipe import Gates
-from tiny import edit_tensors, load_model, random_tokens, save_tiny, snr_db
+from tiny import edit_tensors, load_model, random_tokens, save_tiny, sqnr_db
 
 GATES = Gates(max_kl=0.2, max_ppl_ratio=1.2)
 SCORE = {"tokens": 9, "kl_standard_error": 0, "perplexity": 11, "reference_perplexity": 10, "top1": 0.9}
@@ -109,7 +109,7 @@ def test_rounding_passes_and_a_fault_of_kl_005_on_top_of_it_does_not(kind, round
     assert [parity_of(kind, rounding_kl, fault).passed for fault in (0, 0.05, math.nan)] == [True, False, False]
 
 
-def test_rounding_too_loud_to_prove_anything_is_the_recipes_fault():
+def test_rounding_too_coarse_to_prove_anything_is_the_recipes_fault():
     check = parity_of("uint8", 1.0, 0)
     assert (check.passed, check.cause) == (False, "quantize")
 
@@ -129,7 +129,7 @@ def test_scores_agree_with_torchs_own_losses():
     assert score.perplexity_standard_error == pytest.approx(score.perplexity * sem(losses), rel=1e-4)
     assert score.top1_standard_error == pytest.approx(sem(logits.argmax(-1) == reference.argmax(-1)))
     assert score.kl_median < score.kl_99th_percentile
-    assert score.snr_db == pytest.approx(snr_db(reference, logits), rel=1e-4)
+    assert score.snr_db == pytest.approx(sqnr_db(reference, logits), rel=1e-4)
     assert score.top1 == pytest.approx((logits.argmax(-1) == reference.argmax(-1)).float().mean().item())
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pteline.checkpoint.reader import read_checkpoint
 from pteline.errors import InputError
 from pteline.model.decoder import Head, Parts, final_residuals
-from pteline.quant.rotation import RotatedWeights, mixing_matrix
+from pteline.quant.rotation import RotatedWeights, rotation_matrix
 from pteline.runtime.hybrid import HybridSession, StaticModel, attention_mask
 from pteline.runtime.kv_updaters import UPDATERS, ShiftPointer
 from tiny import float_npu_model, random_tokens, save_tiny, transformers_logits
@@ -23,11 +23,11 @@ def biased(tmp_path_factory):
     return read_checkpoint(save_tiny(folder, attention_bias=True, mlp_bias=True, head_dim=24, tie_word_embeddings=True))
 
 
-def test_rotation_leaves_the_function_as_it_is_and_spreads_a_loud_channel(biased):
+def test_rotation_leaves_the_function_as_it_is_and_spreads_an_outlier(biased):
     parts, tokens = Parts(biased.spec, RotatedWeights(biased.spec, biased.weights())), random_tokens(30)
     logits = Head(parts)(final_residuals(parts, [tokens])[0])
     assert (logits - transformers_logits(biased.folder, tokens)).abs().max() < 1e-4
-    assert mixing_matrix(576, seed=0).abs().max() < 0.06
+    assert rotation_matrix(576, seed=0).abs().max() < 0.06
 
 
 @pytest.mark.parametrize("updater", UPDATERS.values())

@@ -21,7 +21,7 @@ from pteline.runtime.hybrid import HybridSession
 from pteline.runtime.kv_updaters import ShiftPointer, SmartMask
 from pteline.runtime.program import summarize
 from pteline.runtime.session import load_program, open_session, static_model
-from tiny import float_npu_model, random_tokens, snr_db
+from tiny import float_npu_model, random_tokens, sqnr_db
 
 TOKENS = random_tokens(CONTEXT)
 PROMPT = 2 * CHUNK + 5
@@ -102,8 +102,8 @@ def test_the_emulator_matches_the_simulation_and_the_npus_graph_in_float_the_ref
     session = HybridSession(graphs, SmartMask)
     actual = torch.cat([session.feed_all(TOKENS[:PROMPT]), *(session.feed_all([t]) for t in TOKENS[PROMPT:][:3])])
     simulated = simulate(simulator_of(spec, built["quantize npu"]), [TOKENS[: PROMPT + 3]])(0, slice(None))
-    assert min(snr_db(simulated, actual), snr_db(simulated[-3:], actual[-3:])) > 45
-    assert snr_db(case.expected[: PROMPT + 3], actual) > 22
+    assert min(sqnr_db(simulated, actual), sqnr_db(simulated[-3:], actual[-3:])) > 45
+    assert sqnr_db(case.expected[: PROMPT + 3], actual) > 22
     if spec.smallest_window(CONTEXT):
         with pytest.raises(InputError, match="Use smart_mask"):
             HybridSession(graphs, ShiftPointer)

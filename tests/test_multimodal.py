@@ -15,7 +15,7 @@ from pteline.media.prompts import Prompter
 from pteline.runtime.media_contracts import runner_objections
 from pteline.runtime.program import summarize
 from pteline.runtime.session import load_program, open_session
-from tiny import snr_db, write_config
+from tiny import sqnr_db, write_config
 from tiny_media import (
     CONFIGS,
     PLACEHOLDER,
@@ -148,4 +148,4 @@ def test_the_emulator_follows_transformers_on_two_pictures(kind, recipe, case):
     tokens, inputs, theirs = case.prompt(TWO)
     session.encoder.encode(inputs, case.checkpoint.preprocessing)
     actual = torch.cat([session.feed_all(tokens[:-1]), session.feed_all(tokens[-1:])])
-    assert snr_db(case.model(**theirs).logits[0], actual) > 20
+    assert sqnr_db(case.model(**theirs).logits[0], actual) > 20

@@ -11,7 +11,7 @@ from pteline.backends import BACKENDS
 from pteline.backends.qnn.assembly import assemble
 from pteline.backends.qnn.audit import audit_encodings
 from pteline.backends.qnn.compiler import compile_options
-from pteline.backends.qnn.lowering import CONTENTS_FILE, LoweredShard, record_graph, write_shard
+from pteline.backends.qnn.lowering import CONTENTS_FILE, CompiledShard, record_graph, write_shard
 from pteline.backends.qnn.simulation import no_rounding, simulate, simulator_of
 from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
@@ -22,7 +22,7 @@ from pteline.runtime.hybrid import HybridSession
 from pteline.runtime.kv_updaters import UPDATERS, SmartMask
 from pteline.runtime.program import read_flatbuffer, summarize
 from pteline.runtime.session import load_program, static_model
-from tiny import edit_tensors, kl, random_tokens, save_tiny, snr_db, transformers_logits
+from tiny import edit_tensors, kl, random_tokens, save_tiny, sqnr_db, transformers_logits
 
 pytestmark = needs_npu()
 
@@ -33,15 +33,15 @@ MODEL, QUANTIZED = "lower npu assembly", "quantize npu"
 
 @pytest.fixture(scope="module")
 def npu(tmp_path_factory):
-    """Four layers with biases. One inner channel of one MLP is loud, as in real models."""
+    """Four layers with biases. One inner channel of one MLP is an outlier, as in real models."""
     folder = tmp_path_factory.mktemp("npu")
     save_tiny(folder / "checkpoint", num_hidden_layers=4, attention_bias=True, mlp_bias=True, num_key_value_heads=2)
 
-    def make_loud(tensors):
+    def add_outlier(tensors):
         tensors["model.layers.1.mlp.up_proj.weight"][7] *= 400
         tensors["model.layers.1.mlp.down_proj.weight"][:, 7] /= 100
 
-    edit_tensors(folder / "checkpoint" / "model.safetensors", make_loud)
+    edit_tensors(folder / "checkpoint" / "model.safetensors", add_outlier)
     (folder / "pteline.yaml").write_text(NPU_CONFIG)
     return Project(folder, "npu")
 
@@ -96,7 +96,7 @@ def test_the_simulation_loses_as_much_attention_over_a_long_context_as_the_emula
     assert next(check for check in checks if check.name == "chunked_prefill").value < 3e-5
 
 
-def test_an_8_bit_cache_keeps_quiet_heads_beside_loud_ones(tmp_path):
+def test_an_8_bit_cache_keeps_small_heads_beside_large_ones(tmp_path):
     def like_a_trained_model(tensors):
         for layer in ("model.layers.0.self_attn", "model.layers.1.self_attn"):
             for reader, width, writer, axis in (("k_proj", 16, "q_proj", 0), ("v_proj", 16, "o_proj", 1)):
@@ -112,7 +112,7 @@ def test_an_8_bit_cache_keeps_quiet_heads_beside_loud_ones(tmp_path):
         simulate(simulator_of(project.request().checkpoint.spec, quantized, rounding), [tokens])(0, slice(None))
         for rounding in (no_rounding, None)
     )
-    assert snr_db(exact, rounded) > 28
+    assert sqnr_db(exact, rounded) > 28
 
 
 def test_a_size_limit_mixes_precisions_and_is_kept(npu):
@@ -121,8 +121,8 @@ def test_a_size_limit_mixes_precisions_and_is_kept(npu):
     built = npu.build_here("validate npu gates", UNSHARED, recipe, limit, "validation.max_kl=0.3")
     verdict = Verdict.read(built["validate npu gates"] / VERDICT_FILE)
     assert verdict.passed and "max_size_mb" in verdict.to_json(), verdict.message
-    grids = Encodings.read(built[QUANTIZED] / ENCODINGS_FILE).weights
-    assert {grid.bits for name, grid in grids.items() if name.startswith("layers.")} == {4, 8}
+    schemes = Encodings.read(built[QUANTIZED] / ENCODINGS_FILE).weights
+    assert {scheme.bits for name, scheme in schemes.items() if name.startswith("layers.")} == {4, 8}
 
 
 def test_hybrid_and_kv_agree_on_the_emulator_with_either_updater(npu):
@@ -131,16 +131,16 @@ def test_hybrid_and_kv_agree_on_the_emulator_with_either_updater(npu):
     for updater in UPDATERS.values():
         for length in (1, N - 1, N, N + 1, 3 * N + 2):
             session = HybridSession(graphs, updater)
-            assert snr_db(expected[:length], session.feed_all(TOKENS[:length])) >= 30
-            assert snr_db(expected[length], session.feed([TOKENS[length]])) >= 30
-    assert snr_db(expected[:20], HybridSession(graphs, UPDATERS["shift_pointer"], False).feed_all(TOKENS[:20])) >= 30
+            assert sqnr_db(expected[:length], session.feed_all(TOKENS[:length])) >= 30
+            assert sqnr_db(expected[length], session.feed([TOKENS[length]])) >= 30
+    assert sqnr_db(expected[:20], HybridSession(graphs, UPDATERS["shift_pointer"], False).feed_all(TOKENS[:20])) >= 30
 
 
 @pytest.mark.parametrize(
     "change", ["num_sharding=1", "num_sharding=4", "model_mode=kv", "prefill_ar_len=96", "soc=SM8850"]
 )
 def test_another_cut_of_the_same_weights_gives_the_same_logits(change, npu):
-    assert snr_db(emulated(npu), emulated(npu, f"targets.npu.{change}")) >= 30
+    assert sqnr_db(emulated(npu), emulated(npu, f"targets.npu.{change}")) >= 30
     program = summarize(npu.build_here(MODEL, UNSHARED, f"targets.npu.{change}")[MODEL] / "model.pte")
     shards = int(change[-1]) if "sharding" in change else 2
     assert static_runner_objections(program) == []
@@ -154,7 +154,7 @@ def test_another_cut_of_the_same_weights_gives_the_same_logits(change, npu):
 def test_an_older_soc_compiles_and_runs_what_its_entry_allows(recipe, npu):
     chosen = f"targets.npu.quantization={recipe}"
     older = "SM8350" if recipe == "16a8w_kv8" else "SM8450"
-    assert snr_db(emulated(npu, chosen), emulated(npu, chosen, f"targets.npu.soc={older}")) >= 25
+    assert sqnr_db(emulated(npu, chosen), emulated(npu, chosen, f"targets.npu.soc={older}")) >= 25
 
 
 @pytest.mark.real
@@ -165,7 +165,7 @@ def test_a_large_vocabulary_is_looked_up_rightly_by_a_long_chunk(tmp_path):
     sizes = [f"targets.npu.{size}" for size in ("max_seq_len=256", "prefill_ar_len=128", "num_sharding=1")]
     simulator = simulator_of(project.request(*sizes).checkpoint.spec, project.build_here(QUANTIZED, *sizes)[QUANTIZED])
     actual = HybridSession(graphs_of(project, *sizes), SmartMask).feed_all(tokens)
-    assert snr_db(simulate(simulator, [tokens])(0, slice(None)), actual) > 40
+    assert sqnr_db(simulate(simulator, [tokens])(0, slice(None)), actual) > 40
 
 
 def test_the_file_has_the_signatures_of_the_runners_contract(npu):
@@ -217,7 +217,7 @@ def test_every_shard_of_every_method_gets_shared_buffers_and_the_largest_spill_f
     built = npu.build_here(MODEL, UNSHARED)
     lowered = [shutil.copytree(built[f"lower npu part-{number}"], tmp_path / str(number)) for number in (1, 2)]
     for folder, size in zip(lowered, (8192, 4096), strict=True):  # so small a model needs none
-        shard = LoweredShard.read(folder / CONTENTS_FILE)
+        shard = CompiledShard.read(folder / CONTENTS_FILE)
         binary = shard.binary.model_copy(update={"spill_fill_bytes": size})
         shard.model_copy(update={"binary": binary}).write(folder / CONTENTS_FILE)
     program, _ = read_flatbuffer(assembled(npu, built, lowered, tmp_path / "out"))

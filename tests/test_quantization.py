@@ -12,24 +12,24 @@ from pteline.files import folder_digests
 from pteline.model.decoder import Head, Parts, final_residuals
 from pteline.quant.clipping import best_limit, magnitude_counts
 from pteline.quant.encodings import WeightEncoding
+from pteline.quant.fisher import FIRST, measure_fisher
 from pteline.quant.gptq import (
-    Moments,
-    corrected,
+    Hessian,
+    gptaq_weight,
+    gptq,
+    gptq_by_head,
     mirrored,
     plus_lower_product,
-    round_heads_with_feedback,
-    round_with_feedback,
 )
 from pteline.quant.methods import Methods
 from pteline.quant.quantizer import quantize
 from pteline.quant.rotation import RotatedWeights
-from pteline.quant.rounding import dequantize, round_weight
-from pteline.quant.sensitivity import FIRST, measure_sensitivity
+from pteline.quant.rounding import dequantize, round_to_nearest
 from pteline.quant.simulation import QuantizedParts
 from pteline.quant.smoothing import SmoothedWeights, smoothing_factors
 from pteline.quant.statistics import channel_statistics
 from pteline.quant.table import FactoredWeights
-from tiny import edit_tensors, random_tokens, save_tiny, snr_db, transformers_logits
+from tiny import edit_tensors, random_tokens, save_tiny, sqnr_db, transformers_logits
 
 GROUPED = WeightEncoding(bits=4, group_size=32, scale_dtype="bfloat16")
 ENCODINGS = [GROUPED, WeightEncoding(bits=4, group_size=32, scale_dtype="float16"), WeightEncoding(bits=8)]
@@ -41,7 +41,7 @@ def normal(*shape, seed=0):
 
 @given(st.sampled_from(ENCODINGS), st.integers(0, 99), st.sampled_from([0.0, 1e-30, 1e-3, 1.0, 300.0]))
 def test_codes_and_scales_are_ones_that_a_kernel_accepts(encoding, seed, magnitude):
-    codes, scales = round_weight(normal(5, 64, seed=seed) * magnitude, encoding)
+    codes, scales = round_to_nearest(normal(5, 64, seed=seed) * magnitude, encoding)
     assert encoding.limits[0] <= codes.min() and codes.max() <= encoding.limits[1]
     assert scales.dtype == getattr(torch, encoding.scale_dtype)
     assert scales.isfinite().all() and scales.min() >= torch.finfo(scales.dtype).tiny
@@ -53,13 +53,15 @@ def test_searched_scales_beat_torchaos_plain_rounding():
     weight = normal(3000, 64)  # more than one slice
     scales, zeros = choose_qparams_affine(weight, MappingType.SYMMETRIC, (1, 32), torch.int8, -8, 7)
     plain = dequantize(quantize_affine(weight, (1, 32), scales, zeros, torch.int8, -8, 7), scales)
-    searched = dequantize(*round_weight(weight, GROUPED))
+    searched = dequantize(*round_to_nearest(weight, GROUPED))
     assert (searched - weight).square().mean() < 0.85 * (plain - weight).square().mean()
 
 
 def test_columns_with_large_inputs_are_rounded_more_exactly():
     weight, importance = normal(200, 64), torch.ones(64).index_fill(0, torch.tensor([3, 40]), 1000)
-    errors = [(dequantize(*round_weight(weight, GROUPED, given)) - weight)[:, [3, 40]] for given in (importance, None)]
+    errors = [
+        (dequantize(*round_to_nearest(weight, GROUPED, given)) - weight)[:, [3, 40]] for given in (importance, None)
+    ]
     assert errors[0].square().mean() < 0.3 * errors[1].square().mean()
 
 
@@ -79,21 +81,21 @@ def test_statistics_are_those_of_transformers(checkpoint):
     assert measured["layers.1.mlp.shares"].sum() == pytest.approx(1)
 
 
-def correlated_moments(width=96):
+def correlated_hessian(width=96):
     x = normal(500, width, seed=3) @ (normal(width, width, seed=4) * torch.logspace(0, -2, width)[:, None])
     return x.T @ x / len(x)
 
 
 @pytest.mark.parametrize("encoding", [*ENCODINGS, WeightEncoding(bits=4, group_size=32, scale_dtype="multiple")])
-def test_feedback_and_then_refinement_lower_the_output_error_on_the_backends_grid(encoding):
-    weight, moments = normal(40, 96), correlated_moments()
+def test_gptq_and_then_refinement_lower_the_output_error_on_the_backends_grid(encoding):
+    weight, hessian = normal(40, 96), correlated_hessian()
 
     def output_error(codes, scales):
         difference = dequantize(codes, scales) - weight
-        return ((difference @ moments) * difference).sum()
+        return ((difference @ hessian) * difference).sum()
 
-    plain, fed = round_weight(weight, encoding), round_with_feedback(weight, encoding, Moments.over(moments, 10**5))
-    codes, scales = round_with_feedback(weight, encoding, Moments.over(moments, 10**5), refinements=2)
+    plain, fed = round_to_nearest(weight, encoding), gptq(weight, encoding, Hessian.over(hessian, 10**5))
+    codes, scales = gptq(weight, encoding, Hessian.over(hessian, 10**5), refinements=2)
     assert output_error(codes, scales) < output_error(*fed) < 0.5 * output_error(*plain)
     assert encoding.limits[0] <= codes.min() and codes.max() <= encoding.limits[1]
     assert scales.dtype == plain[1].dtype and scales.min() > 0
@@ -103,15 +105,15 @@ def test_feedback_and_then_refinement_lower_the_output_error_on_the_backends_gri
 
 
 def test_rows_of_a_head_make_up_for_each_other_where_its_outputs_are_correlated():
-    weight, moments = normal(64, 96), Moments.over(correlated_moments(), 10**5)
-    outputs = torch.stack([correlated_moments(32), correlated_moments(32).flip(0, 1)])
+    weight, hessian = normal(64, 96), Hessian.over(correlated_hessian(), 10**5)
+    outputs = torch.stack([correlated_hessian(32), correlated_hessian(32).flip(0, 1)])
 
     def error(rounded):
         difference = dequantize(*rounded) - weight
-        return (torch.block_diag(*outputs) @ difference @ moments.matrix * difference).sum()
+        return (torch.block_diag(*outputs) @ difference @ hessian.matrix * difference).sum()
 
-    together = round_heads_with_feedback(weight, GROUPED, moments, outputs)
-    assert error(together) < 0.6 * error(round_with_feedback(weight, GROUPED, moments))
+    together = gptq_by_head(weight, GROUPED, hessian, outputs)
+    assert error(together) < 0.6 * error(gptq(weight, GROUPED, hessian))
 
 
 def test_a_first_tokens_worth_follows_transformers_gradients(checkpoint):
@@ -125,7 +127,7 @@ def test_a_first_tokens_worth_follows_transformers_gradients(checkpoint):
         loss = torch.nn.functional.cross_entropy(logits, drawn)
         power += torch.autograd.grad(loss, outputs[0], retain_graph=True)[0][0].square().sum(1)
     read = read_checkpoint(checkpoint)
-    measured = measure_sensitivity(Parts(read.spec, read.weights()), [tokens] * 300, 0, lambda *_: None)
+    measured = measure_fisher(Parts(read.spec, read.weights()), [tokens] * 300, 0, lambda *_: None)
     assert float(measured[f"layers.1.attn.v_proj{FIRST}"]) == pytest.approx(float(power[0] / power[1:].mean()), rel=0.2)
 
 
@@ -146,9 +148,9 @@ def test_factoring_the_table_leaves_the_function_as_it_is_and_whitens_it(is_tied
     assert spreads.max() < 1.01 * spreads.min()
 
 
-def test_a_linear_whose_inputs_are_all_zero_is_rounded_plainly():
-    weight, nothing = normal(4, 64), Moments.over(torch.zeros(64, 64), 9)
-    codes, scales = round_with_feedback(corrected(weight, nothing, torch.zeros(4, 64)), GROUPED, nothing, refinements=1)
+def test_a_linear_whose_inputs_are_all_zero_is_rounded_to_nearest():
+    weight, nothing = normal(4, 64), Hessian.over(torch.zeros(64, 64), 9)
+    codes, scales = gptq(gptaq_weight(weight, nothing, torch.zeros(4, 64)), GROUPED, nothing, refinements=1)
     assert (dequantize(codes, scales) - weight).abs().max() < 0.5
 
 
@@ -172,8 +174,8 @@ def test_each_method_brings_unseen_text_closer_to_transformers_and_repeats_exact
         parts = QuantizedParts(spec, out)
         return Head(parts)(final_residuals(parts, [tokens])[0])
 
-    plain, fed = logits_with("plain", feedback=False, correct=False), logits_with("fed", correct=False)
-    assert snr_db(expected, plain) < snr_db(expected, fed) < snr_db(expected, everything := logits_with("all"))
+    plain, fed = logits_with("plain", gptq=False, gptaq=False), logits_with("fed", gptaq=False)
+    assert sqnr_db(expected, plain) < sqnr_db(expected, fed) < sqnr_db(expected, everything := logits_with("all"))
     assert torch.equal(everything, logits_with("again"))
 
 

@@ -15,7 +15,7 @@ import tiny_tokenizers as families
 from bench import QNN_RUNNERS, Bench, launcher, order_of, script
 from project import CONFIG, NPU_CONFIG, Project, needs_npu, sampled
 from pteline.checkpoint.tokenizer_files import eos_config
-from pteline.device.orders import Prompt
+from pteline.device.orders import DevicePrompt
 from pteline.lab.android import run_on_phone
 from pteline.runtime.program import summarize
 from pteline.runtime.stock_tokenizer import StockTokenizer
@@ -170,7 +170,7 @@ def test_a_lab_gets_the_whole_answer_from_qualcomms_runner(kind, qwen, tmp_path)
 def test_a_lab_sees_a_failed_prefill_though_the_runner_exits_with_0_and_gives_figures(kind, qwen, tmp_path):
     (bench := Bench(tmp_path / "bench", qnn_runner=kind)).plug("A1")
     bundle, runner = bundle_of(qwen)
-    past_the_table = Prompt(text="", tokens=[10**8] * 3, is_timed=True)
+    past_the_table = DevicePrompt(text="", tokens=[10**8] * 3, is_timed=True)
     order, files = order_of(bundle / "model.pte", bundle / "tokenizer.json", runner=runner, prompts=[past_the_table])
     trial = run_on_phone(order, files, bench.config(), "A1")["model"]
     assert not trial.readings and "could not execute the model" in trial.failure

@@ -23,7 +23,7 @@ from pteline.quant.simulation import QuantizedParts, SimulatedParts
 from pteline.runtime.media_contracts import runner_objections
 from pteline.runtime.program import read_flatbuffer, summarize
 from pteline.runtime.session import open_session
-from tiny import kl, random_tokens, save_tiny, snr_db, transformers_logits
+from tiny import kl, random_tokens, save_tiny, sqnr_db, transformers_logits
 
 MIXED = """
 activations: dynamic8
@@ -146,13 +146,13 @@ def test_a_tied_table_is_stored_once_and_serves_both_ends(recipe, tmp_path):
     )
     session = open_session(model)
     actual = torch.stack([session.feed([token]) for token in tokens])
-    assert snr_db(Head(parts)(final_residuals(parts, [tokens])[0]), actual) > 25
+    assert sqnr_db(Head(parts)(final_residuals(parts, [tokens])[0]), actual) > 25
     assert kl(transformers_logits(tmp_path / "checkpoint", tokens), actual) < (0.2 if recipe == "8da4w" else 0.005)
 
     if recipe == "8da4w":  # the commonest eighth of the tokens is rounded twice
         floats = Parts(build.spec, RotatedWeights(build.spec, build.checkpoint.weights()))
         exact, rounded = (embedded(given, [tokens[:37], [3000]]) for given in (floats, parts))
-        assert snr_db(exact[0], rounded[0]) > 30 > snr_db(exact[1], rounded[1]) > 15
+        assert sqnr_db(exact[0], rounded[0]) > 30 > sqnr_db(exact[1], rounded[1]) > 15
 
     content = model.read_bytes()
     table = max(deserialize_pte_binary(content).named_data.buffers, key=len)

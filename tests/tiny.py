@@ -150,7 +150,7 @@ def kl(expected, actual):
     return float(torch.nn.functional.kl_div(actual.log_softmax(-1), expected.softmax(-1), reduction="batchmean"))
 
 
-def snr_db(expected, actual):
+def sqnr_db(expected, actual):
     return float(10 * (expected.square().sum() / (expected - actual).square().sum()).log10())
 
 

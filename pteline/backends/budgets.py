@@ -34,7 +34,10 @@ def budget_of(
 ) -> Budget:
     return Budget(
         recipe=recipe,
-        choices={name: [grid for grid in grids if backend.can_run(grid, options)] for name, grids in choices.items()},
+        choices={
+            name: [scheme for scheme in schemes if backend.can_run(scheme, options)]
+            for name, schemes in choices.items()
+        },
         copies=backend.weight_copies(options),
         overhead_bytes=backend.overhead_bytes(spec, options) + encoder_bytes,
         max_bytes=max(1, round(options.max_size_mb * 1e6)) if options.max_size_mb else None,
@@ -53,8 +56,8 @@ def fitted(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Encodings:
 
 def _offered(backend: Backend[Any], part: Part, recipe: Recipe) -> list[WeightEncoding]:
     sizes = [size for size in _GROUP_SIZES if part.shape[1] % (size or 1) == 0]
-    grids = []
+    schemes = []
     for rule in [Rule(match=part.name, bits=8), *(Rule(match=part.name, bits=4, group_size=size) for size in sizes)]:
         with contextlib.suppress(InputError):
-            grids.append(backend.grid(part, rule, recipe))
-    return [grid for grid in grids if grid]
+            schemes.append(backend.scheme(part, rule, recipe))
+    return [scheme for scheme in schemes if scheme]

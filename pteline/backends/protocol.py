@@ -144,16 +144,16 @@ class Backend(Protocol[Options]):
         """Raises InputError, led by the key at fault, if they do not suit this model."""
 
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: Options) -> Encodings:
-        """The grids that this backend's kernels use for a recipe. Raises InputError if there are none."""
+        """The schemes that this backend's kernels use for a recipe. Raises InputError if there are none."""
 
     def encoder_encodings(self, recipe: Recipe, spec: EncoderSpec, options: Options) -> Encodings: ...
 
     def encoder_jobs(self, options: Options, preprocessing: Preprocessing) -> EncoderJobs: ...
 
-    def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
+    def scheme(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
         """The same for one weight under one rule, on the most capable device."""
 
-    def can_run(self, grid: WeightEncoding, options: Options) -> bool: ...
+    def can_run(self, scheme: WeightEncoding, options: Options) -> bool: ...
 
     def weight_copies(self, options: Options) -> int: ...
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from pteline.checkpoint.encoder_names import shared_name
 from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD
-from pteline.checkpoint.tensor_files import Entry, entries_in
-from pteline.checkpoint.tensor_index import Found
+from pteline.checkpoint.tensor_files import TensorEntry, entries_in
+from pteline.checkpoint.tensor_index import FoundTensor
 from pteline.documents import describe_problems, read_json, refuse
 from pteline.errors import InputError
 
@@ -44,19 +44,19 @@ class _AdapterConfig(BaseModel):
 
 
 @dataclass(frozen=True)
-class Update:
+class LoraUpdate:
     """`scaling` times `b` @ `a`, transposed for an embedding; then DoRA's `magnitude` sets each output's length."""
 
-    a: Entry
-    b: Entry
+    a: TensorEntry
+    b: TensorEntry
     scaling: float
-    magnitude: Entry | None = None
+    magnitude: TensorEntry | None = None
 
 
 @dataclass(frozen=True)
 class Adapter:
-    tensors: dict[str, Found]  # the base's, with those that the adapter replaces
-    updates: dict[str, Update]
+    tensors: dict[str, FoundTensor]  # the base's, with those that the adapter replaces
+    updates: dict[str, LoraUpdate]
     skipped: list[str]
 
 
@@ -77,14 +77,14 @@ def check_is_pefts(folder: Path) -> None:
         )
 
 
-def read_adapter(folder: Path, base: Mapping[str, Found], is_skipped: Callable[[str], bool]) -> Adapter:
+def read_adapter(folder: Path, base: Mapping[str, FoundTensor], is_skipped: Callable[[str], bool]) -> Adapter:
     """`base` has been checked, and holds one tensor under both names if its tables are tied."""
     config, (modules, skipped) = _read_config(folder / ADAPTER_CONFIG), _read_modules(folder, is_skipped)
     tensors, updates, replaced = dict(base), {}, set()
     for module, entries in modules.items():
         for role in ("weight", "bias"):
             if role in entries:
-                tensors[name := shared_name(f"{module}.{role}")] = Found((entries.pop(role),))
+                tensors[name := shared_name(f"{module}.{role}")] = FoundTensor((entries.pop(role),))
                 replaced.add(name)
     tables = {THEIR_EMBEDDING, THEIR_HEAD}
     if base[THEIR_EMBEDDING] == base[THEIR_HEAD] and len(replaced & tables) == 1:
@@ -114,9 +114,11 @@ def _read_config(path: Path) -> _AdapterConfig:
     return config
 
 
-def _read_modules(folder: Path, is_skipped: Callable[[str], bool]) -> tuple[dict[str, dict[str, Entry]], list[str]]:
+def _read_modules(
+    folder: Path, is_skipped: Callable[[str], bool]
+) -> tuple[dict[str, dict[str, TensorEntry]], list[str]]:
     path = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), folder / _WEIGHT_FILES[0])
-    modules: dict[str, dict[str, Entry]] = {}
+    modules: dict[str, dict[str, TensorEntry]] = {}
     skipped = []
     for name, entry in entries_in(path).items():
         if is_skipped(in_base := shared_name(name.rpartition("base_model.model.")[2])):
@@ -133,7 +135,9 @@ def _read_modules(folder: Path, is_skipped: Callable[[str], bool]) -> tuple[dict
     return modules, skipped
 
 
-def _update_of(module: str, entries: dict[str, Entry], tensors: Mapping[str, Found], config: _AdapterConfig) -> Update:
+def _update_of(
+    module: str, entries: dict[str, TensorEntry], tensors: Mapping[str, FoundTensor], config: _AdapterConfig
+) -> LoraUpdate:
     path, name = next(iter(entries.values())).path, shared_name(f"{module}.weight")
     advice = "Give the model that the adapter was trained on as model.source."
     if name not in tensors or len(tensors[name].shape) != 2:
@@ -155,4 +159,4 @@ def _update_of(module: str, entries: dict[str, Entry], tensors: Mapping[str, Fou
         entry.check_numbers()
     alphas = (alpha for key, alpha in config.alpha_pattern.items() if re.match(rf"(.*\.)?({key.pattern})$", module))
     scaling = next(alphas, config.lora_alpha) / (rank**0.5 if config.use_rslora else rank)
-    return Update(entries["lora_A"], entries["lora_B"], scaling, entries.get("lora_magnitude_vector"))
+    return LoraUpdate(entries["lora_A"], entries["lora_B"], scaling, entries.get("lora_magnitude_vector"))

@@ -1,6 +1,6 @@
 """From transformers' tensors of an encoder to ours, which have no norm weights and a residual in Hartley's basis.
 
-That basis puts the residual's mean into the first channel, and spreads its few loud channels over all the others.
+That basis puts the residual's mean into the first channel, and spreads its few outliers over all the others.
 """
 
 from functools import lru_cache
@@ -28,7 +28,7 @@ from pteline.model.encoder_parts import (
     encoder_parts,
 )
 from pteline.model.encoder_spec import EncoderSpec
-from pteline.model.mixing import hartley
+from pteline.model.hartley import hartley
 
 Affine = tuple[Tensor, Tensor]  # a weight and a bias
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
-from pteline.checkpoint.tensor_files import Entry, entries_in, saved_beside_tensors
-from pteline.checkpoint.tensor_index import Found, unwrapped
+from pteline.checkpoint.tensor_files import TensorEntry, entries_in, saved_beside_tensors
+from pteline.checkpoint.tensor_index import FoundTensor, unwrapped
 from pteline.documents import describe_problems, read_json, refuse
 from pteline.errors import InputError
 
@@ -55,7 +55,7 @@ def has_metas_names(weights: Path) -> bool:
     return any(unwrapped(name) == "tok_embeddings.weight" for name in entries_in(weights))
 
 
-def read_meta(weights: Path, params_file: Path | None) -> tuple[dict[str, Any], dict[str, Found]]:
+def read_meta(weights: Path, params_file: Path | None) -> tuple[dict[str, Any], dict[str, FoundTensor]]:
     """The content of a config.json, and the tensors."""
     params, shards = _read_params(weights, params_file), [entries_in(path) for path in _shards(weights)]
     head_dim = params.head_dim or params.dim // params.n_heads
@@ -134,10 +134,10 @@ def _their_name(name: str) -> str:
     return f"{'model.' + layer if layer else ''}{_NAMES[module]}.{role}" if module in _NAMES else name
 
 
-def _joined(name: str, pieces: list[Entry], width: int, heads: dict[str, int]) -> Found:
+def _joined(name: str, pieces: list[TensorEntry], width: int, heads: dict[str, int]) -> FoundTensor:
     """Each file has every norm whole, and a slice of every matrix."""
     if len(pieces[0].shape) != 2:
-        return Found((pieces[0],))
+        return FoundTensor((pieces[0],))
     module = name.split(".")[-2] if "." in name else name
     by_columns = module in ("o_proj", "down_proj") or (module == "embed_tokens" and pieces[0].shape[1] != width)
-    return Found(tuple(pieces), axis=int(by_columns and len(pieces) > 1), interleaved_heads=heads.get(module, 0))
+    return FoundTensor(tuple(pieces), axis=int(by_columns and len(pieces) > 1), interleaved_heads=heads.get(module, 0))

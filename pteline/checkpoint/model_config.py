@@ -105,7 +105,11 @@ def _family_of(content: dict[str, Any], path: Path) -> type[BaseConfig]:
             f"{path}: model_type is {model_type!r}. pteline exports these: {known}; and it traces transformers' other "
             "decoders of text."
         )
-    family: type[BaseConfig] = import_module(f"{families.__name__}.{model_type}").Config
+    module = import_module(f"{families.__name__}.{model_type}")
+    family: type[BaseConfig]
+    (family,) = (
+        each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__
+    )
     for field, value in content.items():
         is_windowed = field == "layer_types" and isinstance(value, list) and any(v != "full_attention" for v in value)
         if field not in family.model_fields and (is_windowed or value not in (None, _NEUTRAL.get(field, value))):

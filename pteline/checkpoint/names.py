@@ -23,13 +23,13 @@ _FUSED = {
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorPlace:
     name: str
     rows: slice
     shape: tuple[int, ...]  # of their whole tensor
 
 
-def places(spec: ModelSpec) -> dict[str, Place]:
+def places(spec: ModelSpec) -> dict[str, TensorPlace]:
     """By our name of each tensor."""
     modules: dict[str, list[Part]] = {}
     for part in all_parts(spec):
@@ -39,9 +39,9 @@ def places(spec: ModelSpec) -> dict[str, Place]:
         stops = list(accumulate(part.shape[0] for part in parts))
         for part, stop in zip(parts, stops, strict=True):
             rows = slice(stop - part.shape[0], stop)
-            result[f"{part.name}.weight"] = Place(f"{module}.weight", rows, (stops[-1], *part.shape[1:]))
+            result[f"{part.name}.weight"] = TensorPlace(f"{module}.weight", rows, (stops[-1], *part.shape[1:]))
             if part.has_bias:
-                result[f"{part.name}.bias"] = Place(f"{module}.bias", rows, (stops[-1],))
+                result[f"{part.name}.bias"] = TensorPlace(f"{module}.bias", rows, (stops[-1],))
     return result
 
 

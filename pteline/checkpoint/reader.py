@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from pteline.checkpoint.adapter import ADAPTER_CONFIG, Update, read_adapter
+from pteline.checkpoint.adapter import ADAPTER_CONFIG, LoraUpdate, read_adapter
 from pteline.checkpoint.encoder_config import MEDIA_FAMILIES, split_config
 from pteline.checkpoint.frontend import FRONTEND_FILES, Frontend, FrontendSource, read_frontend
 from pteline.checkpoint.layout import Layout, locate, tokenizer_in
@@ -14,9 +14,9 @@ from pteline.checkpoint.model_config import CONFIG_FILE, exported_config, spec_o
 from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD
 from pteline.checkpoint.preprocessing import Preprocessing, preprocessing_of, processor_settings
 from pteline.checkpoint.source import ModelSource
-from pteline.checkpoint.stored import LowRank, Piece, StoredTensor
-from pteline.checkpoint.tensor_files import Entry
-from pteline.checkpoint.tensor_index import DECODER, SPARE_HEAD, Found, checked, find_tensors
+from pteline.checkpoint.stored import LowRank, StoredTensor, TensorPiece
+from pteline.checkpoint.tensor_files import TensorEntry
+from pteline.checkpoint.tensor_index import DECODER, SPARE_HEAD, FoundTensor, checked, find_tensors
 from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
 from pteline.checkpoint.tokenizer_files import kind_of
 from pteline.checkpoint.traced import checked_for_tracing, their_model
@@ -169,8 +169,8 @@ def read_bare_frontend(folder: Path) -> tuple[Tokenizer, Preprocessing | None]:
 class _Model(NamedTuple):
     whole: dict[str, Any]  # the checkpoint's config
     config: dict[str, Any]  # of the part that is exported
-    found: dict[str, Found]
-    updates: Mapping[str, Update]
+    found: dict[str, FoundTensor]
+    updates: Mapping[str, LoraUpdate]
     warnings: list[str]
 
 
@@ -228,9 +228,9 @@ class _Names:
         self.paths[name := self._prefixes[path.parent] + path.name] = path
         return name
 
-    def stored(self, found: Found, update: Update | None) -> StoredTensor:
-        def piece(entry: Entry) -> Piece:
-            return Piece(file=self.of(entry.path), name=entry.name)
+    def stored(self, found: FoundTensor, update: LoraUpdate | None) -> StoredTensor:
+        def piece(entry: TensorEntry) -> TensorPiece:
+            return TensorPiece(file=self.of(entry.path), name=entry.name)
 
         low_rank = update and LowRank(
             a=piece(update.a),

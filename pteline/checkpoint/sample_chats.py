@@ -10,7 +10,7 @@ from pteline.checkpoint.chat import Conversation, Placeholder, Tools, mark_of
 _RARE_ROLES = ("tool", "ipython", "function", "observation", "developer")
 
 
-class Chat(NamedTuple):
+class SampleChat(NamedTuple):
     messages: Conversation
     ask_reply: bool = True
     tools: Tools = None
@@ -20,7 +20,7 @@ class Chat(NamedTuple):
         return [message["role"] for message in self.messages]
 
 
-def sample_chats(texts: Sequence[str], placeholder: Placeholder | None) -> list[Chat]:
+def sample_chats(texts: Sequence[str], placeholder: Placeholder | None) -> list[SampleChat]:
     """Return conversations whose turns say these texts. The first is one question, and the second adds its answer."""
     said, mark = cycle(texts), mark_of(placeholder.medium) if placeholder else ""
 
@@ -33,10 +33,10 @@ def sample_chats(texts: Sequence[str], placeholder: Placeholder | None) -> list[
     calling: dict[str, Any] = {"role": "assistant", "content": "", "tool_calls": [call]}
     result = {"role": "tool", "name": name, "tool_call_id": call["id"], "content": next(said)}
     return [
-        Chat([{"role": "user", "content": mark + next(said)}]),
-        Chat(turns(["user", "assistant"]), ask_reply=False),
-        Chat(turns(["user", "assistant", "user"])),
-        Chat(turns(["system", "user", "assistant", "user"])),
-        Chat([*turns(["user"]), calling, result, *turns(["assistant", "user"])], tools=[tool]),
-        *(Chat(turns(["user", "assistant", role])) for role in _RARE_ROLES),
+        SampleChat([{"role": "user", "content": mark + next(said)}]),
+        SampleChat(turns(["user", "assistant"]), ask_reply=False),
+        SampleChat(turns(["user", "assistant", "user"])),
+        SampleChat(turns(["system", "user", "assistant", "user"])),
+        SampleChat([*turns(["user"]), calling, result, *turns(["assistant", "user"])], tools=[tool]),
+        *(SampleChat(turns(["user", "assistant", role])) for role in _RARE_ROLES),
     ]

@@ -3,20 +3,20 @@
 from pteline.records import Record
 
 
-class Piece(Record):
+class TensorPiece(Record):
     file: str  # a key of the checkpoint's `files`
     name: str
 
 
 class LowRank(Record):
-    a: Piece
-    b: Piece
+    a: TensorPiece
+    b: TensorPiece
     scaling: float
-    magnitude: Piece | None
+    magnitude: TensorPiece | None
 
 
 class StoredTensor(Record):
-    pieces: list[Piece]
+    pieces: list[TensorPiece]
     axis: int = 0
     interleaved_heads: int = 0
     update: LowRank | None = None

@@ -27,7 +27,7 @@ _WRAPPERS = ("model", "state_dict", "model_state_dict", "module")
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     """A tensor in a file, not yet read."""
 
     path: Path
@@ -62,15 +62,15 @@ class Entry:
                 f"{self.path}: {self.name} holds NaN or infinity. Use a checkpoint from before it diverged."
             )
 
-    def equals(self, other: "Entry") -> bool:
+    def equals(self, other: "TensorEntry") -> bool:
         pairs = zip(self.chunks(), other.chunks(), strict=False)
         return (self.dtype, self.shape) == (other.dtype, other.shape) and all(bytes(a) == bytes(b) for a, b in pairs)
 
 
-def entries_in(path: Path) -> dict[str, Entry]:
+def entries_in(path: Path) -> dict[str, TensorEntry]:
     if _is_pickle(path):
         return {
-            name: Entry(path, name, _TORCH_TYPES.get(str(tensor.dtype), str(tensor.dtype)), tuple(tensor.shape))
+            name: TensorEntry(path, name, _TORCH_TYPES.get(str(tensor.dtype), str(tensor.dtype)), tuple(tensor.shape))
             for name, tensor in _unpickled(path)[0].items()
         }
     try:
@@ -79,7 +79,7 @@ def entries_in(path: Path) -> dict[str, Entry]:
     except (SafetensorError, OSError) as error:
         raise _damaged(path, error) from None
     return {
-        name: Entry(
+        name: TensorEntry(
             path, name, found["dtype"], tuple(found["shape"]), range(*(base + n for n in found["data_offsets"]))
         )
         for name, found in header.items()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pteline.checkpoint.encoder_names import UNUSED, shared_name
 from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD, their_shapes
-from pteline.checkpoint.tensor_files import Entry, entries_in
+from pteline.checkpoint.tensor_files import TensorEntry, entries_in
 from pteline.documents import read_json
 from pteline.errors import InputError
 from pteline.model.spec import ModelSpec
@@ -30,10 +30,10 @@ DECODER = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundTensor:
     """One tensor, as its pieces lie in files."""
 
-    pieces: tuple[Entry, ...]
+    pieces: tuple[TensorEntry, ...]
     axis: int = 0  # along which they are joined
     interleaved_heads: int = 0  # Meta's RoPE pairs neighbouring rows of a head, not its halves
 
@@ -42,7 +42,7 @@ class Found:
         first = self.pieces[0].shape
         return tuple(size * len(self.pieces) if axis == self.axis else size for axis, size in enumerate(first))
 
-    def equals(self, other: "Found") -> bool:
+    def equals(self, other: "FoundTensor") -> bool:
         pairs = zip(self.pieces, other.pieces, strict=False)
         return self == other or (self.axis == other.axis and all(first.equals(second) for first, second in pairs))
 
@@ -51,9 +51,9 @@ def unwrapped(name: str) -> str:
     return _WRAPPING.sub("", name)
 
 
-def find_tensors(weights: Path, renames: bool = True) -> dict[str, Found]:
+def find_tensors(weights: Path, renames: bool = True) -> dict[str, FoundTensor]:
     """`weights` is a file of tensors in the layout of transformers, or the index of several."""
-    found: dict[str, Found] = {}
+    found: dict[str, FoundTensor] = {}
     for path in _shards(weights) if weights.name.endswith(".index.json") else [weights]:
         for stored_name, entry in entries_in(path).items():
             # A model that was saved without its head lacks the prefix.
@@ -61,13 +61,17 @@ def find_tensors(weights: Path, renames: bool = True) -> dict[str, Found]:
             name = name if renames else unwrapped(stored_name)
             if name in found and not found[name].pieces[0].equals(entry):
                 raise InputError(f"{path} and {found[name].pieces[0].path} differ on {name}. Save the model again.")
-            found[name] = Found((entry,))
+            found[name] = FoundTensor((entry,))
     return found
 
 
 def checked(
-    found: Mapping[str, Found], spec: ModelSpec, weights: Path, config: Path, sound: Mapping[str, Found] | None = None
-) -> dict[str, Found]:
+    found: Mapping[str, FoundTensor],
+    spec: ModelSpec,
+    weights: Path,
+    config: Path,
+    sound: Mapping[str, FoundTensor] | None = None,
+) -> dict[str, FoundTensor]:
     """A missing, extra or misshapen tensor is an error, as is a non-finite one outside those known to be `sound`.
 
     A tied table gets both of its names.

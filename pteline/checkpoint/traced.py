@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pteline.checkpoint.encoder_config import quiet_imports, transformers_config
-from pteline.checkpoint.tensor_index import Found
+from pteline.checkpoint.tensor_index import FoundTensor
 from pteline.errors import InputError
 from pteline.model.spec import EMBEDDING, HEAD, Attention, ModelSpec, Part, layer_name
 
@@ -90,7 +90,9 @@ def _blocks(model: Any, count: int) -> dict[str, list[Part]]:
     return blocks
 
 
-def checked_for_tracing(found: Mapping[str, Found], content: dict[str, Any], weights: Path) -> dict[str, Found]:
+def checked_for_tracing(
+    found: Mapping[str, FoundTensor], content: dict[str, Any], weights: Path
+) -> dict[str, FoundTensor]:
     """Transformers loads tensors of these shapes that take no memory, and says what it lacks or leaves."""
     import torch
 

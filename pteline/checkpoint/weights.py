@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pteline.checkpoint.names import THEIR_EMBEDDING
-from pteline.checkpoint.stored import LowRank, Piece, StoredTensor
+from pteline.checkpoint.stored import LowRank, StoredTensor, TensorPiece
 from pteline.checkpoint.tensor_files import entries_in, read_tensor
 
 
@@ -31,7 +31,7 @@ class LazyWeights:
             return self._merged(tensor.T, stored.update).T.contiguous()
         return self._merged(tensor, stored.update)
 
-    def _read(self, piece: Piece) -> Tensor:
+    def _read(self, piece: TensorPiece) -> Tensor:
         return read_tensor(self._paths[piece.file], piece.name)
 
     def _merged(self, weight: Tensor, update: LowRank) -> Tensor:
@@ -46,5 +46,5 @@ class LazyWeights:
 def weights_in(folder: Path) -> LazyWeights:
     """Every tensor in a folder of safetensors files that use our names."""
     paths = {path.name: path for path in sorted(folder.glob("*.safetensors"))}
-    pieces = [Piece(file=file, name=name) for file, path in paths.items() for name in entries_in(path)]
+    pieces = [TensorPiece(file=file, name=name) for file, path in paths.items() for name in entries_in(path)]
     return LazyWeights(paths, {piece.name: StoredTensor(pieces=[piece]) for piece in pieces})

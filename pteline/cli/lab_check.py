@@ -7,7 +7,7 @@ from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.cli.terminal import Terminal
 from pteline.device.options import HOST, DeviceChoice
-from pteline.device.orders import File, Offer, Order, Prompt, mismatch
+from pteline.device.orders import DevicePrompt, File, Offer, Order, mismatch
 from pteline.device.qualcomm import SDK
 from pteline.device.readings import Reading, Trial, tokens_of
 from pteline.errors import GateError, InputError, LabError, PtelineError
@@ -34,7 +34,9 @@ def check_devices(terminal: Terminal, lab: LabConfig, offers: list[Offer], path:
         tools={SDK: manifest.versions[SDK]} if SDK in manifest.versions else {},
         tokenizer=files[0],
         models={"model": files[1]},
-        prompts=[Prompt(text=STORY_PROMPT, tokens=tokenizer.encode_prompt(STORY_PROMPT, raw=True), is_timed=True)],
+        prompts=[
+            DevicePrompt(text=STORY_PROMPT, tokens=tokenizer.encode_prompt(STORY_PROMPT, raw=True), is_timed=True)
+        ],
         new_tokens=min(_NEW_TOKENS, manifest.options["max_seq_len"] // 4),
         repeats=1,
     )

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from pteline.data.json_rows import PIECE_CHARACTERS, document_lots, path_of_rows, rows_of_line, rows_of_value
 from pteline.data.rows import MediaSample, Sample, UnusableRowError, read_row
-from pteline.data.sampling import MOST_ROW_CHARACTERS, STRETCHES, Lot, Reading, excerpt, thinned, too_long
+from pteline.data.sampling import MOST_ROW_CHARACTERS, STRETCHES, FileReading, Lot, excerpt, thinned, too_long
 from pteline.data.tables import ARROW_MARKS, arrow_lots, csv_lots, is_a_header, rows_of_batch
 from pteline.documents import check_not_a_pointer, decoded
 from pteline.errors import InputError
@@ -24,7 +24,7 @@ _OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 Samples = list[Sample | MediaSample]
 
 
-def read_samples(file: IO[bytes], size: int, reading: Reading) -> Samples:
+def read_samples(file: IO[bytes], size: int, reading: FileReading) -> Samples:
     from xopen import xopen
 
     suffixes, mark = PurePath(reading.name.lower()).suffixes, file.read(64)
@@ -72,7 +72,7 @@ def _pieces(read: Callable[[int], Any], length: int, name: str) -> Iterator[Any]
         raise InputError(f"{name} is cut short or damaged ({error}). Copy or download it again.") from None
 
 
-def _lines(text: IO[str], reading: Reading) -> Iterator[str]:
+def _lines(text: IO[str], reading: FileReading) -> Iterator[str]:
     for number, line in enumerate(_pieces(text.readline, MOST_ROW_CHARACTERS + 1, reading.name), 1):
         if len(line) > MOST_ROW_CHARACTERS:
             raise too_long(reading.place(number))
@@ -84,7 +84,10 @@ def _lots(texts: Iterable[str]) -> Iterator[Lot]:
 
 
 def _samples(
-    lots: Iterable[Lot], reading: Reading, rows_of: Callable[[Any], list[Any]] = lambda row: [row], unit: str = "line"
+    lots: Iterable[Lot],
+    reading: FileReading,
+    rows_of: Callable[[Any], list[Any]] = lambda row: [row],
+    unit: str = "line",
 ) -> Samples:
     def parse(lot: Lot) -> Samples:
         place, samples = reading.place(lot.number, unit, lot.content), Samples()

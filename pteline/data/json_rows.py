@@ -9,7 +9,7 @@ from typing import Any
 import ijson
 
 from pteline.data.rows import UnusableRowError, is_read
-from pteline.data.sampling import MOST_ROW_CHARACTERS, Lot, Reading, too_long
+from pteline.data.sampling import MOST_ROW_CHARACTERS, FileReading, Lot, too_long
 from pteline.documents import FENCE
 from pteline.errors import InputError
 
@@ -33,7 +33,7 @@ def rows_of_value(value: Any) -> list[Any]:
     return [json.loads(json.dumps(value, default=float))]
 
 
-def path_of_rows(head: str, reading: Reading) -> str | None:
+def path_of_rows(head: str, reading: FileReading) -> str | None:
     """Return where a document's rows are, in ijson's notation. None means that each line is a row."""
     first, _, rest = (part.strip() for part in head.lstrip().partition("\n"))
     if first.startswith("["):
@@ -49,7 +49,7 @@ def path_of_rows(head: str, reading: Reading) -> str | None:
     return "" if first.endswith(("{", "[", ",")) else None
 
 
-def document_lots(pieces: Iterator[str], path: str, reading: Reading) -> Iterator[Lot]:
+def document_lots(pieces: Iterator[str], path: str, reading: FileReading) -> Iterator[Lot]:
     """A piece is a line, or part of a long one. A row has the number of the line where it ends."""
     line, fed = 1, 0
 

@@ -10,7 +10,7 @@ from pteline.checkpoint.source import expanded
 from pteline.data.formats import COMPRESSED, read_samples
 from pteline.data.locations import DataFile, files_at
 from pteline.data.rows import Chat, Columns, MediaSample, Sample, characters_in
-from pteline.data.sampling import Reading, spread
+from pteline.data.sampling import FileReading, spread
 from pteline.errors import InputError
 from pteline.files import value_digest
 from pteline.model.encoder_spec import Medium
@@ -57,7 +57,9 @@ def read_data(
         # Small files first, since what they leave of their share goes to the larger ones.
         for number, file in enumerate(sorted(files, key=_likely_length)):
             share = allowance // (len(files) - number)
-            reading = Reading(file.name, share, share * (1 if "://" in file.name else _REACH), columns or {}, medium)
+            reading = FileReading(
+                file.name, share, share * (1 if "://" in file.name else _REACH), columns or {}, medium
+            )
             with file.open() as opened:
                 samples[file] = read_samples(opened, file.size, reading)
             allowance -= min(share, sum(map(characters_in, samples[file])))

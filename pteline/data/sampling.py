@@ -21,7 +21,7 @@ _NOT_ASCII = bytes(range(0x80, 0x100))
 
 
 @dataclass
-class Reading:
+class FileReading:
     """How one file is read."""
 
     name: str
@@ -54,7 +54,7 @@ def spread(items: list[T], count: int) -> list[T]:
 
 
 def thinned(
-    lots: Iterable[Lot], parse: Callable[[Lot], list[Sample | MediaSample]], reading: Reading
+    lots: Iterable[Lot], parse: Callable[[Lot], list[Sample | MediaSample]], reading: FileReading
 ) -> list[Sample | MediaSample]:
     """Return all samples if they fit the allowance, and otherwise an even share that does."""
     kept, share, held, seen = list[tuple[float, int, list[Sample | MediaSample]]](), 1.0, 0, 0
@@ -74,7 +74,7 @@ def thinned(
     return [sample for _, _, samples in kept for sample in samples]
 
 
-def excerpt(file: IO[bytes], size: int, reading: Reading, *, has_rows: bool) -> IO[bytes]:
+def excerpt(file: IO[bytes], size: int, reading: FileReading, *, has_rows: bool) -> IO[bytes]:
     """Return stretches from all over a file that is too large to look through, as a small file of whole lines."""
     count, stretches = max(1, min(STRETCHES, reading.allowance // _LEAST_STRETCH)), []
 

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from pteline.data.rows import advice_for, is_read, is_usable
-from pteline.data.sampling import MOST_ROW_CHARACTERS, STRETCHES, Lot, Reading, spread, too_long
+from pteline.data.sampling import MOST_ROW_CHARACTERS, STRETCHES, FileReading, Lot, spread, too_long
 from pteline.documents import FENCE
 from pteline.errors import InputError
 
@@ -21,13 +21,13 @@ _MOST_ROW_GROUPS = 16
 _MOST_BATCH_ROWS = 1024
 
 
-def is_a_header(line: str, reading: Reading) -> bool:
+def is_a_header(line: str, reading: FileReading) -> bool:
     """Whether a file's first line shows it to be a table, whatever its name."""
     names = _header_in(line, reading)[0]
     return len(names) > 1 and all(is_read(name, reading.columns) for name in names)
 
 
-def csv_lots(lines: Iterator[str], reading: Reading) -> Iterator[Lot]:
+def csv_lots(lines: Iterator[str], reading: FileReading) -> Iterator[Lot]:
     csv.field_size_limit(MOST_ROW_CHARACTERS)
     titles, number = list[str](), 0
     for number, header in enumerate(islice(lines, _LINES_BEFORE_HEADER), 1):  # noqa: B007 - rows count on from it
@@ -77,7 +77,7 @@ def _popped(stack: list[str]) -> Iterator[str]:
         yield stack.pop()
 
 
-def _header_in(line: str, reading: Reading) -> tuple[list[str], str]:
+def _header_in(line: str, reading: FileReading) -> tuple[list[str], str]:
     found = ((_names(line, delimiter), delimiter) for delimiter in _DELIMITERS)
     return next(((names, each) for names, each in found if is_usable(names, reading.columns)), ([], ""))
 
@@ -87,7 +87,7 @@ def _names(line: str, delimiter: str = "") -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def arrow_lots(file: IO[bytes], mark: bytes, reading: Reading) -> Iterator[Lot]:
+def arrow_lots(file: IO[bytes], mark: bytes, reading: FileReading) -> Iterator[Lot]:
     import pyarrow
 
     try:
@@ -107,7 +107,7 @@ def _without_nulls(value: Any, depth: int = 0) -> Any:
     return [_without_nulls(inner, depth) for inner in value] if isinstance(value, list) else value
 
 
-def _parquet(file: IO[bytes], reading: Reading) -> Iterator[Lot]:
+def _parquet(file: IO[bytes], reading: FileReading) -> Iterator[Lot]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -128,7 +128,7 @@ def _parquet(file: IO[bytes], reading: Reading) -> Iterator[Lot]:
                 break
 
 
-def _arrow(file: IO[bytes], mark: bytes, reading: Reading) -> Iterator[Lot]:
+def _arrow(file: IO[bytes], mark: bytes, reading: FileReading) -> Iterator[Lot]:
     from pyarrow import BufferReader, ipc
 
     # Mapped, a batch takes memory only where it is read.
@@ -147,17 +147,17 @@ def _arrow(file: IO[bytes], mark: bytes, reading: Reading) -> Iterator[Lot]:
         number += batch.num_rows
 
 
-def _lot(number: int, batch: Any, length: int, reading: Reading) -> Lot:
+def _lot(number: int, batch: Any, length: int, reading: FileReading) -> Lot:
     if batch.nbytes > 4 * MOST_ROW_CHARACTERS * batch.num_rows:
         raise too_long(reading.place(number, "row"))
     return Lot(number, batch, length)
 
 
-def _rows_at_once(rows: int, size: int, reading: Reading) -> int:
+def _rows_at_once(rows: int, size: int, reading: FileReading) -> int:
     return max(1, min(_MOST_BATCH_ROWS, rows * reading.allowance // (4 * STRETCHES * max(size, 1))))
 
 
-def _wanted(schema: Any, reading: Reading) -> list[str]:
+def _wanted(schema: Any, reading: FileReading) -> list[str]:
     """Other columns of text are read too, since one may be an answer. Pictures and vectors are not."""
     if not is_usable(schema.names, reading.columns):
         found = f"no usable text among the columns {', '.join(schema.names)}"

@@ -23,7 +23,7 @@ class File(Record):
         return cls(digest=file_digest(path), size=path.stat().st_size)
 
 
-class Prompt(Record):
+class DevicePrompt(Record):
     """The runner's tokenizer makes these tokens of this text. Prompts that are not timed warm the device up."""
 
     text: str
@@ -32,7 +32,7 @@ class Prompt(Record):
 
 
 class Script(Stored):
-    prompts: list[Prompt]
+    prompts: list[DevicePrompt]
 
 
 class Need(Stored):
@@ -51,7 +51,7 @@ class Order(Need):
     title: str
     models: dict[str, File]  # by label; they take turns on one device
     tokenizer: File
-    prompts: list[Prompt]
+    prompts: list[DevicePrompt]
     new_tokens: int
     repeats: int
     store: str = ""  # has each file under its digest

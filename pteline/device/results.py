@@ -4,7 +4,7 @@ from statistics import fmean, median
 from typing import Literal
 
 from pteline.device.agreement import Agreement
-from pteline.device.orders import Offer, Prompt
+from pteline.device.orders import DevicePrompt, Offer
 from pteline.device.readings import LabReport, Reading
 from pteline.records import Record, Stored
 
@@ -64,7 +64,12 @@ class DeviceResults(Stored):
 
 
 def result_of(
-    report: LabReport, label: str, prompts: list[Prompt], agreement: Agreement | None, is_emulated: bool, note: str
+    report: LabReport,
+    label: str,
+    prompts: list[DevicePrompt],
+    agreement: Agreement | None,
+    is_emulated: bool,
+    note: str,
 ) -> DeviceResult:
     """`agreement` is None unless the model ran to the end."""
     outcome: Outcome

@@ -6,7 +6,7 @@ from pteline.evaluation.measurements import Check, Score, Unit
 MAX_LOGIT_ERROR = 1e-3
 LOGIT_CEILING = 0.25  # however badly a model is conditioned; Pythia needs about 0.1
 MIN_SQNR_DB = 30.0
-SQNR_FLOOR_DB = 10.0  # however loud a model's own rounding is
+SQNR_FLOOR_DB = 10.0  # however coarse a model's own rounding is
 # A last-bit difference flips a few activation roundings, and those flip more, until the .pte and the simulation
 # round independently. Two independent roundings are twice as far apart as one is from none; this is double that.
 ROUNDING_MARGIN = 4.0

@@ -30,7 +30,7 @@ _NEW_TOKENS = 256
 Continue = Callable[[list[list[int]], int, list[str]], list[str]]
 
 
-class _Model(TemplateLM):  # type: ignore[misc]
+class _HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(
         self, tokenizer: Tokenizer, context: int, logits: Callable[[list[Window]], LogitsOf], continued: Continue
     ) -> None:
@@ -104,7 +104,7 @@ def run_tasks(
         return [tokenizer.decode(tokens) for tokens in greedy_answers(checkpoint, prompts, count, stops)]
 
     def results_of(logits: Callable[[list[Window]], LogitsOf], continued: Continue) -> dict[str, dict[str, Any]]:
-        model = _Model(tokenizer, opened.context, logits, continued)
+        model = _HarnessModel(tokenizer, opened.context, logits, continued)
         try:
             return simple_evaluate(model, tasks=tasks, task_manager=manager, limit=limit, log_samples=False)["results"]
         except OSError as error:  # what `datasets` raises, in several kinds

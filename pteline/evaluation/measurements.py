@@ -33,7 +33,7 @@ class Score(Record):
     top1_standard_error: float = 0.0
     max_logit_error: float
     max_logit: float
-    snr_db: float  # the power of the reference's logits over that of the difference
+    snr_db: float  # SQNR: the power of the reference's logits over that of the difference
     last_position: int | None = None  # the furthest that was scored, counting from 0
 
 

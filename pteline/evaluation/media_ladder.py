@@ -11,13 +11,13 @@ from pteline.checkpoint.reader import Checkpoint
 from pteline.evaluation.checks import tensors_match
 from pteline.evaluation.ladder import LogitsOf, compare, logits_of, reference_logits
 from pteline.evaluation.measurements import Answer, Check, MediaMeasurements, Score
-from pteline.evaluation.metrics import Window, snr_db
+from pteline.evaluation.metrics import Window, sqnr_db
 from pteline.evaluation.reference import REFERENCE_FILE
 from pteline.media.attachments import normalized
 from pteline.model.decoder import Parts, WithMedia
 from pteline.model.encoder import encoded
 from pteline.quant.media_tensors import INPUTS, ROWS, media_tensor
-from pteline.quant.rotation import mixing_matrix
+from pteline.quant.rotation import rotation_matrix
 from pteline.quant.windows import MEDIA_WINDOWS_FILE, MediaWindows
 
 _FLOAT_SAMPLES = 2  # the float graph is right or wrong, and each sample costs a pass through the encoder
@@ -32,7 +32,7 @@ class MediaExam:
         self.windows = [Window((w.prompt + w.answer)[: context + 1], len(w.prompt) - 1) for w in self.stored.windows]
         states, width = load_file(folder / REFERENCE_FILE), checkpoint.spec.hidden_size
         self.expected = reference_logits(checkpoint, [states[str(n)] for n in range(len(states))], self.windows)
-        self._basis = torch.eye(width) if rotation_seed is None else mixing_matrix(width, rotation_seed)
+        self._basis = torch.eye(width) if rotation_seed is None else rotation_matrix(width, rotation_seed)
 
     def first_inputs(self, samples: int) -> Tensor:
         """The tiles or chunks of that many samples."""
@@ -59,7 +59,7 @@ class MediaExam:
             is_built_in=self.stored.is_built_in,
             float_graph=self._in_float_decoder(ours, self.windows[:_FLOAT_SAMPLES]),
             encoder=self._in_float_decoder(plain, self.windows),
-            encoder_snr_db=snr_db(self._rows, plain),
+            encoder_snr_db=sqnr_db(self._rows, plain),
             decoder=compare(self.expected, quantized_decoder(self._rows @ self._basis), self.windows),
             whole=whole,
             build_checks=checks,
@@ -73,5 +73,5 @@ class MediaExam:
 
 def encoder_parity(what: str, actual: Tensor, simulated: Tensor, unrounded: Tensor) -> Check:
     return tensors_match(
-        "encoder_parity", f"{what} against the simulation's", snr_db(simulated, actual), snr_db(simulated, unrounded)
+        "encoder_parity", f"{what} against the simulation's", sqnr_db(simulated, actual), sqnr_db(simulated, unrounded)
     )

@@ -101,7 +101,7 @@ def excess_of(score: Score, over: Score) -> Excess:
     return Excess(kl=score.kl - over.kl, tokens=score.tokens, last_position=score.last_position)
 
 
-def snr_db(expected: Tensor, actual: Tensor) -> float:
+def sqnr_db(expected: Tensor, actual: Tensor) -> float:
     return float(10 * (expected.square().sum() / (expected - actual).square().sum()).log10())
 
 

@@ -11,7 +11,7 @@ from pteline.evaluation.metrics import difference
 from pteline.quant.encodings import Encodings
 
 KL_CEILING = 0.025
-LOUDEST_ROUNDING = 0.25  # in KL; past it, a right file with 8-bit activations cannot be told from a wrong one
+MOST_ROUNDING_KL = 0.25  # in KL; past it, a right file with 8-bit activations cannot be told from a wrong one
 # What a right file may need even where rounding moves nothing. An NPU approximates softmax, sigmoid and norms.
 _CPU_FLOOR, _NPU_FLOOR = 0.001, 0.004
 _NPU_NOISE = 1.5  # at 8 bits its kernels also round inside an operator, where the simulation does not
@@ -41,15 +41,15 @@ class Parity:
             return logits_match(name, other, score, "lower", self.float32_error)
         value, limit, subject, cause = score.kl, self._limit(self.rounding_kl), f"KL to {other}", "lower"
         if value > limit and rounds_activations(encodings):
-            # Rounding is much louder at some positions than at others, so look at these very ones.
+            # Rounding is much worse at some positions than at others, so look at these very ones.
             rounding = difference(exact := unrounded(), simulated).kl
             limit = self._limit(max(rounding, self.rounding_kl))
             if value > limit == KL_CEILING and (encodings.activations or encodings.arithmetic == "uint8"):
                 # 8-bit activations round independently in file and simulation, so only what the file adds counts.
-                explained = min(rounding, LOUDEST_ROUNDING) * (1 if encodings.activations else _NPU_NOISE)
+                explained = min(rounding, MOST_ROUNDING_KL) * (1 if encodings.activations else _NPU_NOISE)
                 value = min(value, max(difference(exact, actual).kl - explained, 0))
                 subject += f" beyond the {rounding:.3g} that rounding the activations causes,"
-                cause = "quantize" if rounding > LOUDEST_ROUNDING else cause
+                cause = "quantize" if rounding > MOST_ROUNDING_KL else cause
         return at_most(name, subject, value, limit, "kl", cause, last_position)
 
     def near_tie(self, parity_kl: float, is_exact: bool = True) -> float:

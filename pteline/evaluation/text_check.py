@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pteline.checkpoint.chat import TEMPLATE_DATE, RunawayTemplateError, filling, with_placeholders
 from pteline.checkpoint.frontend import Frontend, FrontendSource, Probe, read_frontend, their_tokenizer
 from pteline.checkpoint.portable_tokenizer import MATCHING_FLAGS, SECTIONS, steps_of
-from pteline.checkpoint.sample_chats import Chat, sample_chats
+from pteline.checkpoint.sample_chats import SampleChat, sample_chats
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.errors import InputError
@@ -152,10 +152,10 @@ def _plain_probes(theirs: Any, texts: Sequence[str]) -> list[Probe]:
     return [Probe(text=text, starts_a_text=True, ids=theirs.encode(text)[:end]) for text in texts]
 
 
-def _chat_probes(source: FrontendSource, sides: _Sides, texts: Sequence[str]) -> list[tuple[Chat, Probe]]:
+def _chat_probes(source: FrontendSource, sides: _Sides, texts: Sequence[str]) -> list[tuple[SampleChat, Probe]]:
     """Return the sample conversations that transformers can render. Ours must be the same, letter for letter."""
     theirs, ours, _ = sides
-    probes, placeholder = list[tuple[Chat, Probe]](), ours.settings.placeholder
+    probes, placeholder = list[tuple[SampleChat, Probe]](), ours.settings.placeholder
     for chat in sample_chats(texts, placeholder) if ours.chat_template else []:
         messages = with_placeholders(chat.messages, ours.chat_template or "", placeholder)
         options = source.template_options | ({"tools": chat.tools} if chat.tools else {})

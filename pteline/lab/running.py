@@ -12,7 +12,7 @@ from pteline.errors import CrashError, PtelineError
 from pteline.lab.android import run_on_phone
 from pteline.lab.config import LabConfig
 from pteline.lab.host import run_on_host
-from pteline.lab.parcels import collect
+from pteline.lab.staged_files import collect
 from pteline.process.child import Call, run_in_child
 from pteline.store.workspace import Workspace
 

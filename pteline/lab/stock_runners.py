@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from pteline.device.orders import Order, Prompt
+from pteline.device.orders import DevicePrompt, Order
 from pteline.device.qualcomm import explain
 from pteline.device.readings import Reading
 from pteline.errors import LabError
@@ -45,14 +45,14 @@ class Stats(Record):
     inference_end_ms: int
 
 
-def prompt_content(order: Order, prompt: Prompt) -> bytes:
+def prompt_content(order: Order, prompt: DevicePrompt) -> bytes:
     """Token ids where the runner takes them. Text goes in a file, so no shell sees it."""
     if order.runner.name == STATIC_RUNNER:
         return prompt_file(prompt.tokens)
     return prompt.text.encode()
 
 
-def command(order: Order, model: str, prompt: Prompt, prompt_name: str) -> list[str]:
+def command(order: Order, model: str, prompt: DevicePrompt, prompt_name: str) -> list[str]:
     flags: dict[str, object] = {"model_path": model, "tokenizer_path": TOKENIZER, "temperature": 0}
     if order.runner.name == STATIC_RUNNER:
         known = ["decoder_model_version", "eval_mode"]

@@ -115,7 +115,7 @@ class Parts:
     def norm(self, name: str) -> nn.Module:
         return RmsNorm(self.weight(name), self.spec.rms_norm_eps)
 
-    def quarter_turn(self) -> nn.Module:
+    def rotate_half(self) -> nn.Module:
         return QuarterTurn()
 
     def activation(self, kind: Activation) -> nn.Module:
@@ -142,7 +142,7 @@ class BeforeAttention(nn.Module):
         self.k_proj = parts.linear(f"{attn}.k_proj")
         self.v_proj = parts.linear(f"{attn}.v_proj")
         self.q_norm, self.k_norm = parts.norm_if_any(f"{attn}.q_norm"), parts.norm_if_any(f"{attn}.k_norm")
-        self.quarter_turn = parts.quarter_turn()
+        self.rotate_half = parts.rotate_half()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         batch, spec = x.shape[0], self.spec
@@ -150,7 +150,7 @@ class BeforeAttention(nn.Module):
         q = self.q_norm(self.q_proj(x).view(batch, -1, spec.num_attention_heads, spec.head_dim))
         k = self.k_norm(self.k_proj(x).view(batch, -1, spec.num_key_value_heads, spec.head_dim))
         v = self.v_proj(x).view(batch, -1, spec.num_key_value_heads, spec.head_dim)
-        return q * cos + self.quarter_turn(q) * sin, k * cos + self.quarter_turn(k) * sin, v
+        return q * cos + self.rotate_half(q) * sin, k * cos + self.rotate_half(k) * sin, v
 
 
 class AfterAttention(nn.Module):

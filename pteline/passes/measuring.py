@@ -8,8 +8,8 @@ from torch import Tensor, fx
 
 from pteline.model.graph import AttentionShape
 from pteline.model.graph_runner import causal_attention
-from pteline.passes.probing import Probe, Step, UnpageableError, traced_shape
-from pteline.passes.sites import Site, Update
+from pteline.passes.probing import DecodeGraph, ProbeValues, UnpageableError, traced_shape
+from pteline.passes.sites import CacheUpdate, Site
 
 _HIDDEN_BELOW = -9000.0  # models hide a key with -10,000 or less
 _LOUD = 1024.0
@@ -17,14 +17,14 @@ _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
 @torch.no_grad()
-def measure_sites(step: Step, sites: list[Site], context: int) -> list[AttentionShape]:
+def measure_sites(step: DecodeGraph, sites: list[Site], context: int) -> list[AttentionShape]:
     """A mask is held to its shape at every length up to `context`."""
     for site in sites:
         _check_mask_inputs(step, site)
-    longest = Probe(step, context - 1)
+    longest = ProbeValues(step, context - 1)
     shapes = [_shape(step, site, _bias(step, site, longest)) for site in sites]
     for past in range(1, context):
-        probe, checked = Probe(step, past), set()
+        probe, checked = ProbeValues(step, past), set()
         for site, shape in zip(sites, shapes, strict=True):
             if (key := (_mask_of(site), shape.window, shape.slopes)) not in checked:
                 checked.add(key)
@@ -43,7 +43,7 @@ def _mask_of(site: Site) -> Any:
     return site.softmax.args[0] if site.softmax is not None else _arguments(site.result).get("attn_mask")
 
 
-def _check_mask_inputs(step: Step, site: Site) -> None:
+def _check_mask_inputs(step: DecodeGraph, site: Site) -> None:
     pending = [_mask_of(site)] if _mask_of(site) in step.from_tokens else []
     while pending:
         node = pending.pop()
@@ -55,7 +55,7 @@ def _check_mask_inputs(step: Step, site: Site) -> None:
             pending += inputs
 
 
-def _bias(step: Step, site: Site, probe: Probe, score: float = 0.0) -> Tensor:
+def _bias(step: DecodeGraph, site: Site, probe: ProbeValues, score: float = 0.0) -> Tensor:
     """[batch, heads or 1, keys]: what softmax is given where every product of a query and a key is `score`."""
     length, rows = probe.past + 1, traced_shape(site.query)[:-1]
     product: Any = site.scores
@@ -71,13 +71,13 @@ def _bias(step: Step, site: Site, probe: Probe, score: float = 0.0) -> Tensor:
     return bias.reshape(1, -1, bias.shape[-1])
 
 
-def _shape(step: Step, site: Site, bias: Tensor) -> AttentionShape:
+def _shape(step: DecodeGraph, site: Site, bias: Tensor) -> AttentionShape:
     def heads(node: fx.Node, size: int) -> int:
         return prod(traced_shape(node)) // (step.batch * size)
 
     size, count = site.keys.size, heads(site.query, site.keys.size)
     if site.scores:
-        quiet, loud = (float(_bias(step, site, Probe(step, 1), score)[0, 0, -1]) for score in (0.0, _LOUD))
+        quiet, loud = (float(_bias(step, site, ProbeValues(step, 1), score)[0, 0, -1]) for score in (0.0, _LOUD))
         scale = (loud - quiet) / _LOUD
     else:
         scale = _arguments(site.result).get("scale") or size**-0.5
@@ -106,11 +106,11 @@ def _check_bias(site: Site, shape: AttentionShape, bias: Tensor) -> None:
         raise UnpageableError(node, f"adds a bias to the scores that is {error:.2g} from a straight line. {advice}")
 
 
-def _check_result(step: Step, site: Site, shape: AttentionShape, past: int) -> None:
+def _check_result(step: DecodeGraph, site: Site, shape: AttentionShape, past: int) -> None:
     """On random numbers, with scores that are large enough to meet a soft cap."""
     random = torch.Generator().manual_seed(past)
 
-    def cache(update: Update) -> tuple[Tensor, Tensor]:
+    def cache(update: CacheUpdate) -> tuple[Tensor, Tensor]:
         sizes = [past + 1 if axis == update.axis else size for axis, size in enumerate(traced_shape(update.new))]
         theirs = torch.randn(sizes, generator=random)
         return theirs, theirs.movedim(update.axis, 1).reshape(step.batch, past + 1, shape.kv_heads, update.size)
@@ -118,7 +118,7 @@ def _check_result(step: Step, site: Site, shape: AttentionShape, past: int) -> N
     query = torch.randn(traced_shape(site.query), generator=random) * 8 / (shape.scale * shape.key_size**0.5)
     (their_keys, keys), (their_values, values) = cache(site.keys), cache(site.values)
     given = {site.query: query, site.keys.joined: their_keys, site.values.joined: their_values}
-    theirs = Probe(step, past, given)(site.result).flatten()
+    theirs = ProbeValues(step, past, given)(site.result).flatten()
     rows = zip(query.reshape(step.batch, 1, shape.heads, -1), keys, values, strict=True)
     ours = None if shape.heads % shape.kv_heads else torch.cat([causal_attention(shape, *row) for row in rows])
     if ours is None or ours.numel() != len(theirs) or not (ours.flatten() - theirs).abs().max() < 1e-3:

@@ -27,7 +27,7 @@ class _Unread(Parts):
         return Linear(self.blank(name))
 
 
-class _Decoder(nn.Module):
+class _TraceableDecoder(nn.Module):
     def __init__(self, parts: _Unread, context: int) -> None:
         super().__init__()
         layers = range(parts.spec.num_hidden_layers)
@@ -55,7 +55,7 @@ class _Decoder(nn.Module):
 def graph_of_decoder(spec: ModelSpec, weights: Weights, context: int) -> tuple[Graph, dict[str, Tensor]]:
     """Also gives its constants. Its linears and tables are those of `weights`, by name."""
     parts, inputs = _Unread(spec, weights), tuple(torch.zeros(5, 1, dtype=torch.int64) for _ in range(2))
-    module = torch.export.export(_Decoder(parts, context), inputs).module(check_guards=False)
+    module = torch.export.export(_TraceableDecoder(parts, context), inputs).module(check_guards=False)
     graph, tensors = flatten(module, Names(parts.names, parts.names))
     constants = {f"{node.name}.weight" for node in graph.nodes if node.op == "constant"}
     return graph, {name: tensors[name] for name in constants}

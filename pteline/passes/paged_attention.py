@@ -14,7 +14,15 @@ from pteline.errors import InputError
 from pteline.model.graph import AttentionShape
 from pteline.passes.measuring import measure_sites
 from pteline.passes.paged_operator import PAGED_ATTENTION
-from pteline.passes.probing import POSITIONS, TOKENS, Probe, Step, UnpageableError, is_batch_size, traced_shape
+from pteline.passes.probing import (
+    POSITIONS,
+    TOKENS,
+    DecodeGraph,
+    ProbeValues,
+    UnpageableError,
+    is_batch_size,
+    traced_shape,
+)
 from pteline.passes.sites import Site, find_sites
 
 aten = torch.ops.aten
@@ -44,7 +52,7 @@ def to_paged_attention(program: ExportedProgram, context: int) -> PagedProgram:
     graph.output(graph.graph_copy(unlifted.graph, {})[0])  # type: ignore[index]
     for node in [node for node in graph.nodes if node.target in _ASSERTIONS]:
         graph.erase_node(node)
-    step = Step(fx.GraphModule(unlifted, graph))
+    step = DecodeGraph(fx.GraphModule(unlifted, graph))
     if not (sites := find_sites(step)):
         raise InputError("the graph has no attention over a cache")
     layers = measure_sites(step, sites, context)
@@ -84,12 +92,14 @@ def _replace(graph: fx.Graph, site: Site, layer: AttentionShape, state: list[fx.
     site.result.replace_all_uses_with(result)
 
 
-def _add_positions(step: Step, positions: fx.Node, context: int) -> None:
+def _add_positions(step: DecodeGraph, positions: fx.Node, context: int) -> None:
     """Where the graph works a token's position out from its cache's length or its mask, it now takes it."""
     graph = step.graph
     for node in list(reversed(graph.nodes)):
         if node.users and node in step.from_length - step.from_tokens and _is_one_integer_a_row(step, node):
-            offsets = {int(value) - past for past in range(1, context) for value in Probe(step, past)(node).flatten()}
+            offsets = {
+                int(value) - past for past in range(1, context) for value in ProbeValues(step, past)(node).flatten()
+            }
             if len(offsets) == 1:
                 with graph.inserting_after(node):
                     shape = [-1, 1, *traced_shape(node)[2:]]
@@ -99,14 +109,14 @@ def _add_positions(step: Step, positions: fx.Node, context: int) -> None:
                 graph.eliminate_dead_code(_must_stay)
 
 
-def _is_one_integer_a_row(step: Step, node: fx.Node) -> bool:
+def _is_one_integer_a_row(step: DecodeGraph, node: fx.Node) -> bool:
     example: Any = node.meta.get("val")
     if not isinstance(example, Tensor) or example.dtype not in (torch.int32, torch.int64) or not example.dim():
         return False
     return traced_shape(node)[0] in (1, step.batch) and all(isinstance(n, int) and n == 1 for n in example.shape[1:])
 
 
-def _remove_dead_inputs(step: Step) -> None:
+def _remove_dead_inputs(step: DecodeGraph) -> None:
     for name, node in step.inputs.items():
         if node.users:
             # The first reader whose own result is a tensor says more than a size would.

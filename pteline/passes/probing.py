@@ -22,7 +22,7 @@ class UnpageableError(InputError):
         super().__init__(f"the node {node.name}{f' in {module}' if module else ''} {reason}")
 
 
-class Step:
+class DecodeGraph:
     """A graph that takes one token for each row of a batch. Its inputs, other than the three named, are caches."""
 
     def __init__(self, module: fx.GraphModule) -> None:
@@ -44,10 +44,10 @@ class Step:
         return [each for each in node.all_input_nodes if each in self.from_tokens]
 
 
-class Probe:
+class ProbeValues:
     """Values when every row has `past` tokens before it and none is padding. `given` ones are taken as they are."""
 
-    def __init__(self, step: Step, past: int, given: Mapping[fx.Node, Any] | None = None) -> None:
+    def __init__(self, step: DecodeGraph, past: int, given: Mapping[fx.Node, Any] | None = None) -> None:
         self._step, self.past, self.values = step, past, dict(given or {})
 
     def __call__(self, argument: Any) -> Any:

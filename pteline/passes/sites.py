@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from pteline.passes.probing import Step, UnpageableError, traced_shape
+from pteline.passes.probing import DecodeGraph, UnpageableError, traced_shape
 
 aten = torch.ops.aten
 FUSED = aten.scaled_dot_product_attention.default
@@ -15,7 +15,7 @@ _SOFTMAXES = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.defaul
 
 
 @dataclass(frozen=True)
-class Update:
+class CacheUpdate:
     """A cache with the new token's entry joined to it."""
 
     joined: fx.Node
@@ -30,15 +30,15 @@ class Update:
 @dataclass(frozen=True)
 class Site:
     query: fx.Node
-    keys: Update
-    values: Update
+    keys: CacheUpdate
+    values: CacheUpdate
     result: fx.Node
     # Where attention is spelled out.
     scores: fx.Node | None = None
     softmax: fx.Node | None = None
 
 
-def find_sites(step: Step) -> list[Site]:
+def find_sites(step: DecodeGraph) -> list[Site]:
     sites = []
     for node in step.graph.nodes:
         if node.target is FUSED:
@@ -54,11 +54,11 @@ def find_sites(step: Step) -> list[Site]:
     return sites
 
 
-def _is_product(step: Step, node: Any) -> bool:
+def _is_product(step: DecodeGraph, node: Any) -> bool:
     return node.target in _PRODUCTS and set(node.args[-2:]) <= step.from_tokens
 
 
-def _scores(step: Step, softmax: fx.Node) -> Any:
+def _scores(step: DecodeGraph, softmax: fx.Node) -> Any:
     """The nearest product of two results before it. A softmax with none, such as a router's, is no attention."""
     pending = step.data_inputs(softmax)
     while pending and not _is_product(step, pending[0]):
@@ -67,7 +67,7 @@ def _scores(step: Step, softmax: fx.Node) -> Any:
     return pending[0] if pending else None
 
 
-def _weighing(step: Step, softmax: fx.Node) -> Any:
+def _weighing(step: DecodeGraph, softmax: fx.Node) -> Any:
     node = softmax
     while not _is_product(step, node):
         if len(users := [user for user in node.users if user.meta.get("val") is not None and user.op != "output"]) != 1:
@@ -76,7 +76,7 @@ def _weighing(step: Step, softmax: fx.Node) -> Any:
     return node
 
 
-def _update(step: Step, operand: Any, reader: fx.Node) -> Update:
+def _update(step: DecodeGraph, operand: Any, reader: fx.Node) -> CacheUpdate:
     """Whatever lies between the two, such as a repetition of heads, is checked later by its effect."""
     node = operand
     while len(inputs := step.data_inputs(node)) == 1:
@@ -84,4 +84,4 @@ def _update(step: Step, operand: Any, reader: fx.Node) -> Update:
     if node.target is not aten.cat.default or len(node.args[0]) != 2 or node.args[0][0] not in step.caches:
         raise UnpageableError(reader, "attends to something else than a cache with the new token joined to its end")
     new, axis = node.args[0][1], (*node.args, 0)[1]
-    return Update(node, new, axis % len(traced_shape(new)))
+    return CacheUpdate(node, new, axis % len(traced_shape(new)))

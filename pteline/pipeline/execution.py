@@ -11,9 +11,9 @@ from filelock import Timeout
 from pteline.errors import GateError, PtelineError, as_named_error, disk_full
 from pteline.model.spec import parameter_count
 from pteline.pipeline.building import Outcome, Work, build_in_child
-from pteline.pipeline.errands import Done, Errand, errand_for, fetched
 from pteline.pipeline.graph import steps_of
 from pteline.pipeline.memory import RESIDENT_BYTES, memory_of
+from pteline.pipeline.remote_jobs import Done, RemoteJob, fetched, remote_job_for
 from pteline.pipeline.request import Request
 from pteline.pipeline.slots import Slots
 from pteline.pipeline.step import Step
@@ -25,7 +25,7 @@ from pteline.store.workspace import Reference
 # Below this, a failure that gives no reason of its own is put down to the disk.
 _FULL_DISK_BYTES = 2_000_000
 
-Send = Callable[[Errand], Done]
+Send = Callable[[RemoteJob], Done]
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ class Execution:
 
     def _build_elsewhere(self, step: Step, work: Work, shared: SharedStore, send: Send) -> Outcome:
         self.on_event(Event(step, "running"))
-        done = send(errand_for(self.request, step, work, self.artifacts, shared))
+        done = send(remote_job_for(self.request, step, work, self.artifacts, shared))
         artifact = fetched(shared, ArtifactRecord(key=work.key, files=done.files))
         return Outcome(artifact, False, done.seconds, done.peak_rss_bytes)
 

@@ -14,7 +14,7 @@ from pteline.pipeline.lowering_steps import lowering_steps, twin_steps
 from pteline.pipeline.media_steps import encoder_steps, media_gates, media_ladder_step, sample_steps
 from pteline.pipeline.request import Request, Target
 from pteline.pipeline.step import JOBS, Step
-from pteline.quant.methods import SENSITIVITY_TOKENS, TOKENS
+from pteline.quant.methods import FISHER_TOKENS, TOKENS
 from pteline.store.artifacts import Artifact
 from pteline.store.bundle import OWN_RUNNER, Inputs
 from pteline.store.margins import Margins, baseline_of
@@ -59,10 +59,7 @@ def _shared_steps(request: Request, samples: dict[str, Step]) -> tuple[Step, Ste
         needs={"media": samples["calibration"]} if samples else {},
         uses_all_cores=True,
         # The backward pass keeps each layer's input on disk.
-        disk_bytes=4
-        * min(tokens, SENSITIVITY_TOKENS)
-        * checkpoint.spec.hidden_size
-        * checkpoint.spec.num_hidden_layers,
+        disk_bytes=4 * min(tokens, FISHER_TOKENS) * checkpoint.spec.hidden_size * checkpoint.spec.num_hidden_layers,
     )
     if checkpoint.spec.traced:
         context = min(max(each.context for each in request.config.targets.values()), checkpoint.spec.longest_context)

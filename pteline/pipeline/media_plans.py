@@ -34,7 +34,7 @@ class EncoderPlan:
     @property
     def is_calibrated(self) -> bool:
         has_ranges = self.encodings.arithmetic.startswith("uint")
-        return has_ranges or any(grid.bits == 4 for grid in self.encodings.weights.values())
+        return has_ranges or any(scheme.bits == 4 for scheme in self.encodings.weights.values())
 
 
 def media_data(

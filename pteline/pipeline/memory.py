@@ -8,7 +8,7 @@ from pteline.pipeline.request import Request, Target
 from pteline.pipeline.slots import machine_memory
 from pteline.pipeline.step import Step
 from pteline.quant.encodings import BYTES
-from pteline.quant.methods import SENSITIVITY_TOKENS
+from pteline.quant.methods import FISHER_TOKENS
 from pteline.quant.windows import VALIDATION_TOKENS
 
 # The command, Prefect's server, and the libraries that the steps' processes share.
@@ -84,8 +84,8 @@ def _in_float(spec: ModelSpec, tokens: int) -> int:
 
 def _calibrating(spec: ModelSpec) -> int:
     head = 2 * _table_bytes(spec) + 4 * _LOGIT_ROWS * spec.vocab_size
-    layer = 2 * _held_bytes(spec) + 20 * spec.intermediate_size**2  # the moments, and their factor in float64
-    return max(head, layer) + 12 * SENSITIVITY_TOKENS * spec.hidden_size
+    layer = 2 * _held_bytes(spec) + 20 * spec.intermediate_size**2  # the Hessian, and its factor in float64
+    return max(head, layer) + 12 * FISHER_TOKENS * spec.hidden_size
 
 
 def _quantizing(spec: ModelSpec, tokens: int) -> int:

@@ -6,7 +6,7 @@ from typing import Self
 
 from pteline.config import Config
 from pteline.files import value_digest
-from pteline.pipeline.tidings import Status
+from pteline.pipeline.events import Status
 from pteline.records import Record, Stored
 from pteline.sources.looking import look_closely
 from pteline.sources.places import places_of

@@ -38,8 +38,8 @@ class Budget(Record):
     max_bytes: int | None  # None keeps the recipe as it is
     widens_weights: bool = False  # see `Backend`
 
-    def as_stored(self, grid: WeightEncoding) -> WeightEncoding:
-        return grid.model_copy(update={"scale_dtype": "float32"}) if self.widens_weights else grid
+    def as_stored(self, scheme: WeightEncoding) -> WeightEncoding:
+        return scheme.model_copy(update={"scale_dtype": "float32"}) if self.widens_weights else scheme
 
     def file_bytes(self, spec: ModelSpec, encodings: Encodings) -> int:
         stored = encodings.model_copy(update={"weights": {n: self.as_stored(g) for n, g in encodings.weights.items()}})
@@ -63,7 +63,7 @@ class Frontier(Record):
 @dataclass(frozen=True)
 class _Upgrade:
     part: str
-    grid: WeightEncoding
+    scheme: WeightEncoding
     added_bytes: int
     removed_kl: float
 
@@ -71,13 +71,13 @@ class _Upgrade:
 def allocate(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Losses) -> tuple[Encodings, Frontier]:
     """From the smallest file up, take each upgrade that fits, in the order of KL removed per byte."""
     ladders = _ladders(spec, encodings, budget, losses)
-    grids = {part: ladder[0].grid for part, ladder in ladders.items()}
+    schemes = {part: ladder[0].scheme for part, ladder in ladders.items()}
 
     def point_of(encodings: Encodings) -> Point:
         kl = sum(losses[part][encodings.weights[part]] for part in ladders)
         return Point(size_bytes=budget.file_bytes(spec, encodings), kl=kl)
 
-    points = [point_of(encodings.with_weights(grids))]
+    points = [point_of(encodings.with_weights(schemes))]
     room, stopped = (budget.max_bytes or 0) - points[0].size_bytes, set()
     upgrades = [upgrade for ladder in ladders.values() for upgrade in ladder[1:]]
     for step in sorted(upgrades, key=lambda upgrade: -upgrade.removed_kl / upgrade.added_bytes):
@@ -85,8 +85,8 @@ def allocate(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Loss
         if step.part in stopped or step.added_bytes > room:
             stopped.add(step.part)
         else:
-            grids[step.part], room = step.grid, room - step.added_bytes
-    chosen = encodings.with_weights(grids) if budget.max_bytes else encodings
+            schemes[step.part], room = step.scheme, room - step.added_bytes
+    chosen = encodings.with_weights(schemes) if budget.max_bytes else encodings
     return chosen, Frontier(points=points, chosen=point_of(chosen))
 
 
@@ -98,8 +98,11 @@ def spread_evenly(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Enco
     """A stand-in for planning, before anything is measured. It is the smallest file if none fits."""
     parts = {part.name: part for part in encodings.parts(spec)}
     losses = {
-        name: {grid: parts[name].size / 4 ** (8 * weight_bytes(parts[name], grid) / parts[name].size) for grid in grids}
-        for name, grids in budget.choices.items()
+        name: {
+            scheme: parts[name].size / 4 ** (8 * weight_bytes(parts[name], scheme) / parts[name].size)
+            for scheme in schemes
+        }
+        for name, schemes in budget.choices.items()
     }
     return allocate(spec, encodings, budget, losses)[0]
 
@@ -107,18 +110,20 @@ def spread_evenly(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Enco
 def _ladders(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Losses) -> dict[str, list[_Upgrade]]:
     parts = {part.name: part for part in encodings.parts(spec)}
     ladders = {}
-    for name, grids in budget.choices.items():
-        sizes = {grid: budget.copies * weight_bytes(parts[name], budget.as_stored(grid)) for grid in grids}
+    for name, schemes in budget.choices.items():
+        sizes = {scheme: budget.copies * weight_bytes(parts[name], budget.as_stored(scheme)) for scheme in schemes}
         if name == HEAD:  # other parts follow it
-            sizes = {grid: budget.file_bytes(spec, encodings.with_weights({HEAD: grid})) for grid in grids}
-        ladders[name] = _ladder(name, {grid: losses[name][grid] for grid in grids}, sizes)
+            sizes = {scheme: budget.file_bytes(spec, encodings.with_weights({HEAD: scheme})) for scheme in schemes}
+        ladders[name] = _ladder(name, {scheme: losses[name][scheme] for scheme in schemes}, sizes)
     return ladders
 
 
 def _ladder(part: str, loss: Mapping[WeightEncoding, float], size: Mapping[WeightEncoding, int]) -> list[_Upgrade]:
     """The smallest choice, and then those on the lower convex hull, where each step pays less than the one before."""
-    rungs = [min(loss, key=lambda grid: (size[grid], loss[grid]))]
-    while better := [grid for grid in loss if size[grid] > size[rungs[-1]] and loss[grid] < loss[rungs[-1]]]:
-        rungs.append(max(better, key=lambda grid: (loss[rungs[-1]] - loss[grid]) / (size[grid] - size[rungs[-1]])))
+    rungs = [min(loss, key=lambda scheme: (size[scheme], loss[scheme]))]
+    while better := [scheme for scheme in loss if size[scheme] > size[rungs[-1]] and loss[scheme] < loss[rungs[-1]]]:
+        rungs.append(
+            max(better, key=lambda scheme: (loss[rungs[-1]] - loss[scheme]) / (size[scheme] - size[rungs[-1]]))
+        )
     steps = [_Upgrade(part, new, size[new] - size[old], loss[old] - loss[new]) for old, new in pairwise(rungs)]
     return [_Upgrade(part, rungs[0], 0, 0.0), *steps]

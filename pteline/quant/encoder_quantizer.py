@@ -14,17 +14,17 @@ from pteline.model.encoder_parts import encoder_blocks
 from pteline.model.spec import ModelSpec
 from pteline.process.progress import report_progress
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings
-from pteline.quant.gptq import Moments, round_with_feedback
+from pteline.quant.gptq import Hessian, gptq
 from pteline.quant.media_tensors import INPUTS, media_tensor
 from pteline.quant.quantizer import save_block
-from pteline.quant.rotation import mixing_matrix
-from pteline.quant.rounding import dequantize, round_weight
+from pteline.quant.rotation import rotation_matrix
+from pteline.quant.rounding import dequantize, round_to_nearest
 from pteline.quant.sequential import Block, Rounded
 
 _POSITIONS = 8192  # of the calibration media, in all
 
 
-class _ObservedParts(Parts):
+class _HessianParts(Parts):
     """Keeps the linears that it builds, and sums x xᵀ over the inputs of those that are `watched`."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, watched: set[str]) -> None:
@@ -49,19 +49,19 @@ def quantize_encoder(
     out: Path, checkpoint: Checkpoint, encodings: Encodings, rotation_seed: int | None, media: Path | None = None
 ) -> None:
     """`rotation_seed` is that of the decoder's residual, if it is rotated."""
-    spec, grids = encoder_of(checkpoint.spec), encodings.weights
+    spec, schemes = encoder_of(checkpoint.spec), encodings.weights
     weights = checkpoint.encoder_weights(
-        None if rotation_seed is None else mixing_matrix(spec.output_size, rotation_seed)
+        None if rotation_seed is None else rotation_matrix(spec.output_size, rotation_seed)
     )
     streams, blocks = list[Tensor](), encoder_blocks(spec)
-    if media and any(grid.bits == 4 for grid in grids.values()):
+    if media and any(scheme.bits == 4 for scheme in schemes.values()):
         streams = calibration_inputs(checkpoint, media)
     for number, stage in enumerate(stages(spec), start=1):
-        own = [part for part in blocks[stage.block] if part.name in grids]
+        own = [part for part in blocks[stage.block] if part.name in schemes]
         # With fewer inputs than columns, as the projector has, there is too little to learn from.
         count = len(streams) * (spec.positions if number <= spec.num_hidden_layers + 1 else spec.tokens)
-        watched = {part.name for part in own if grids[part.name].bits == 4 and part.shape[1] <= count}
-        pieces = stage.pieces(parts := _ObservedParts(checkpoint.spec, weights, watched))
+        watched = {part.name for part in own if schemes[part.name].bits == 4 and part.shape[1] <= count}
+        pieces = stage.pieces(parts := _HessianParts(checkpoint.spec, weights, watched))
         for x in streams if watched else ():
             stage.wiring(spec, pieces, x, full_attention)
         watched.clear()
@@ -69,10 +69,10 @@ def quantize_encoder(
         for name, linear in ((part.name, parts.linears[part.name]) for part in own):
             if name in parts.sums:
                 total, count = parts.sums.pop(name)
-                moments = Moments.over(torch.as_tensor(total) / count, count)
-                rounded[name] = round_with_feedback(linear.weight, grids[name], moments)
+                hessian = Hessian.over(torch.as_tensor(total) / count, count)
+                rounded[name] = gptq(linear.weight, schemes[name], hessian)
             else:
-                rounded[name] = round_weight(linear.weight, grids[name])
+                rounded[name] = round_to_nearest(linear.weight, schemes[name])
             linear.weight = dequantize(*rounded[name])
         streams = [stage.wiring(spec, pieces, x, full_attention) for x in streams]
         save_block(out, Block(stage.block, rounded, 0.0), blocks[stage.block], weights, encodings)

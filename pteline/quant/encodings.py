@@ -23,7 +23,7 @@ from pteline.records import Record, Stored
 
 ENCODINGS_FILE = "encodings.json"
 LAYER_ERRORS_FILE = "layer_errors.json"
-BLOCK_MULTIPLES = 16
+LPBQ_LEVELS = 16
 _MOST_COMMON_ROWS = 4096
 
 Dtype = Literal["float32", "float16", "uint16", "uint8"]
@@ -35,7 +35,7 @@ class WeightEncoding(Record):
 
     bits: Literal[4, 8]
     group_size: int | None = None
-    # `multiple` is a whole number from 1 to BLOCK_MULTIPLES, times one float32 for the row.
+    # `multiple` is Qualcomm's LPBQ: a whole number from 1 to LPBQ_LEVELS, times one float32 for the row.
     scale_dtype: Literal["float32", "float16", "bfloat16", "multiple"] = "float32"
 
     @property
@@ -113,9 +113,9 @@ class Encodings(Stored):
             result[HEAD].append(Part(HEAD_COMMON, "linear", (common_rows(spec), spec.hidden_size)))
         return result
 
-    def with_weights(self, grids: Mapping[str, WeightEncoding]) -> "Encodings":
-        """With these grids, and with what follows from a factored head's."""
-        weights = {name: grid for name, grid in (self.weights | dict(grids)).items() if name != HEAD_COMMON}
+    def with_weights(self, schemes: Mapping[str, WeightEncoding]) -> "Encodings":
+        """With these schemes, and with what follows from a factored head's."""
+        weights = {name: scheme for name, scheme in (self.weights | dict(schemes)).items() if name != HEAD_COMMON}
         if HEAD_MIX in weights:
             weights |= {EMBEDDING: weights[HEAD]} if self.shared_table else {}
             weights |= {HEAD_COMMON: weights[HEAD]} if weights[HEAD].bits == 4 else {}
@@ -129,10 +129,10 @@ class Encodings(Stored):
     def describe(self, part: Part) -> str:
         if self.shared_table and part.name == EMBEDDING:
             return "the head's"
-        grid = self.weights.get(part.name)
-        if grid and grid.group_size == part.shape[1]:
-            grid = grid.model_copy(update={"group_size": None})
-        return str(grid or self.float_dtype)
+        scheme = self.weights.get(part.name)
+        if scheme and scheme.group_size == part.shape[1]:
+            scheme = scheme.model_copy(update={"group_size": None})
+        return str(scheme or self.float_dtype)
 
     def stored_bytes(self, part: Part) -> int:
         if (self.shared_table and part.name == EMBEDDING) or (self.rotated and feeds_linears(part.name)):

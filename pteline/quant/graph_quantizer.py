@@ -19,9 +19,9 @@ from pteline.model.spec import HEAD, blocks
 from pteline.process.progress import report_progress
 from pteline.quant.allocation import LOSSES_FILE, StoredLosses
 from pteline.quant.encodings import ENCODINGS_FILE, LAYER_ERRORS_FILE, Encodings, LayerErrors, WeightEncoding
-from pteline.quant.gptq import Moments, corrected, round_with_feedback
+from pteline.quant.gptq import Hessian, gptaq_weight, gptq
 from pteline.quant.methods import Methods
-from pteline.quant.rounding import dequantize, round_weight
+from pteline.quant.rounding import dequantize, round_to_nearest
 from pteline.quant.windows import WINDOWS_FILE, Windows
 
 Tensors = dict[str, Tensor]
@@ -55,24 +55,24 @@ def _rounded_graph(
     exact, actual = ({"tokens": tokens, "positions": positions} for _ in range(2))
     nodes, errors, last_uses, is_done = list[Node](), {}, graph.last_uses(), False
     for node in graph.nodes:
-        grid, is_done = encodings.weights.get(node.name), is_done or node.name == HEAD
+        scheme, is_done = encodings.weights.get(node.name), is_done or node.name == HEAD
         module = rounded = module_of(node, parts)
-        if grid and node.op == "embedding":
-            codes, scales = round_weight(parts.weight(node.name), grid)
+        if scheme and node.op == "embedding":
+            codes, scales = round_to_nearest(parts.weight(node.name), scheme)
             tensors |= {f"{node.name}.weight": codes, f"{node.name}.scales": scales}
             rounded = torch.nn.Embedding.from_pretrained(dequantize(codes, scales))
-        elif grid:
+        elif scheme:
             x, y = (stream[node.inputs[0]].flatten(0, -2) for stream in (actual, exact))
             is_last = node is graph.nodes[-1] or (graph.nodes[-1].op == "reshape" and graph.nodes[-2] is node)
             rounded = _RoundedLinear(
-                parts.weight(node.name), parts.bias(node.name), x, y, positions, grid, methods, is_last
+                parts.weight(node.name), parts.bias(node.name), x, y, positions, scheme, methods, is_last
             )
             tensors |= {f"{node.name}.{name}": tensor for name, tensor in rounded.tensors.items()}
         nodes += _with_preparation(node, len(rounded.shift)) if isinstance(rounded, _RoundedLinear) else [node]
         if node.name not in exact and not is_done:  # the logits of all this text would take gigabytes
             for stream, own in ((exact, module), (actual, rounded)):
                 stream[node.name] = run_node(node, own, [stream[name] for name in node.inputs], attend, None)
-            if grid:
+            if scheme:
                 error = (actual[node.name] - exact[node.name]).square().sum(-1) / (
                     exact[node.name].square().sum(-1) + 1e-12
                 )
@@ -93,22 +93,22 @@ class _RoundedLinear(torch.nn.Module):
         x: Tensor,
         y: Tensor,
         positions: Tensor,
-        grid: WeightEncoding,
+        scheme: WeightEncoding,
         methods: Methods,
         gives_logits: bool,
     ) -> None:
         super().__init__()
         if gives_logits:  # what all rows have in common moves every logit alike
             weight = weight - weight.mean(0)
-        usual = positions > 0  # a first token can be a thousand times louder
+        usual = positions > 0  # a first token can be a thousand times larger
         self.shift, wanted_shift = x[usual].mean(0), y[usual].mean(0)
         spread, size = x[usual].std(0), weight.square().mean(0).sqrt()
         self.factor = ((size + 0.01 * size.mean() + 1e-12) / (spread + 0.01 * spread.mean() + 1e-12)).sqrt()
         bias = weight @ wanted_shift + (0 if bias is None else bias)
         weight, x, y = weight / self.factor, (x - self.shift) * self.factor, (y - wanted_shift) * self.factor
-        moments = Moments(x.T @ x / len(x), float(x[usual].square().sum(1).mean()) / len(x))
-        weight = corrected(weight, moments, weight @ (y.T @ x / len(x)))
-        codes, scales = round_with_feedback(weight, grid, moments, methods.refinements if grid.bits == 4 else 0)
+        hessian = Hessian(x.T @ x / len(x), float(x[usual].square().sum(1).mean()) / len(x))
+        weight = gptaq_weight(weight, hessian, weight @ (y.T @ x / len(x)))
+        codes, scales = gptq(weight, scheme, hessian, methods.refinements if scheme.bits == 4 else 0)
         self.linear = Linear(dequantize(codes, scales), bias)
         self.tensors = {"weight": codes, "scales": scales, "bias": bias}
         self.tensors |= {"shift.weight": self.shift, "factor.weight": self.factor}

@@ -8,17 +8,17 @@ from pteline.records import Record
 Effort = Literal["fast", "default", "best"]
 EFFORTS: tuple[Effort, ...] = ("fast", "default", "best")
 TOKENS: dict[Effort, int] = {"fast": 4096, "default": 16384, "best": 65536}
-SENSITIVITY_TOKENS = 6144  # calibrate's backward pass, at any effort
+FISHER_TOKENS = 6144  # calibrate's backward pass, at any effort
 
 
 class Methods(Record):
     """Rotation and the factored head are not here but in the encodings, since a backend's graph depends on them."""
 
-    smooth: bool = True  # even out the MLP's inner channels
-    feedback: bool = True  # GPTQ: later columns make up for the rounding of earlier ones
-    correct: bool = True  # each linear makes up for the error of all before it
-    refinements: int = 2  # rounds of refitting the scales and codes of 4-bit linears
-    guided: bool = True  # weigh first tokens, and the rows of queries and keys, by measured sensitivity
+    smooth: bool = True  # SmoothQuant, on the MLP's inner channels
+    gptq: bool = True  # without it, weights are rounded to nearest (RTN)
+    gptaq: bool = True  # asymmetric calibration: each linear makes up for the error of all before it
+    refinements: int = 2  # rounds of coordinate descent on the scales and codes of 4-bit linears
+    fisher: bool = True  # weigh first tokens, and the rows of queries and keys, by Fisher information
     tokens: int = TOKENS["default"]
     seed: int = 0
 
@@ -27,7 +27,7 @@ def methods_for(effort: Effort, encodings: Encodings, tokens: int | None, seed: 
     """`tokens` is the config's, if it gives a number."""
     if tokens is None:
         # At 8 bits there is little error to learn from, and a quarter of the text is enough.
-        tokens = TOKENS[effort] // (1 if any(grid.bits == 4 for grid in encodings.weights.values()) else 4)
+        tokens = TOKENS[effort] // (1 if any(scheme.bits == 4 for scheme in encodings.weights.values()) else 4)
     elif effort == "fast":
         tokens //= 4
     return Methods(refinements={"fast": 0, "default": 2, "best": 6}[effort], tokens=tokens, seed=seed)

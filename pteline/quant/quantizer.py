@@ -14,13 +14,13 @@ from pteline.process.progress import report_progress
 from pteline.quant.allocation import LOSSES_FILE, Budget, Choices, StoredLosses, allocate
 from pteline.quant.devices import WeightsOn, best_device
 from pteline.quant.encodings import ENCODINGS_FILE, LAYER_ERRORS_FILE, Encodings, LayerErrors
+from pteline.quant.fisher import FISHER_FILE, FREQUENCIES
 from pteline.quant.losses import estimate_losses
 from pteline.quant.media_tensors import with_stored_media
 from pteline.quant.methods import Methods
 from pteline.quant.recipe import recipe_text
-from pteline.quant.resuming import Finished, block_file
+from pteline.quant.resuming import FinishedBlocks, block_file
 from pteline.quant.rotation import RotatedWeights
-from pteline.quant.sensitivity import FREQUENCIES, SENSITIVITY_FILE
 from pteline.quant.sequential import Block, round_blocks
 from pteline.quant.smoothing import SmoothedWeights, inner_factors
 from pteline.quant.statistics import STATISTICS_FILE
@@ -40,12 +40,12 @@ def quantize(
     unfinished: Path | None = None,
 ) -> None:
     """The loss of each of `choices` is estimated, for `size_limit` to choose by and for the report."""
-    spec, finished = checkpoint.spec, Finished(unfinished if encodings.weights else None)
+    spec, finished = checkpoint.spec, FinishedBlocks(unfinished if encodings.weights else None)
     with best_device() as device:
-        sensitivity = {name: tensor.to(device) for name, tensor in load_file(statistics / SENSITIVITY_FILE).items()}
-        weights = _transformed(checkpoint, encodings, methods, statistics, sensitivity[FREQUENCIES], device)
+        fisher = {name: tensor.to(device) for name, tensor in load_file(statistics / FISHER_FILE).items()}
+        weights = _transformed(checkpoint, encodings, methods, statistics, fisher[FREQUENCIES], device)
         parts = Parts(spec, weights)
-        losses = estimate_losses(parts, choices, sensitivity) if choices else {}
+        losses = estimate_losses(parts, choices, fisher) if choices else {}
         if size_limit:
             encodings, _ = allocate(spec, encodings, size_limit, losses)
         blocks = encodings.blocks(spec)
@@ -53,7 +53,7 @@ def quantize(
         if encodings.weights:
             windows = Windows.read(statistics / WINDOWS_FILE).spread(methods.tokens)
             state = {name: x.to(device, copy=True) for name, x in finished.resume(out).items()}
-            results = round_blocks(parts, encodings, methods, windows, sensitivity, len(finished.errors), state)
+            results = round_blocks(parts, encodings, methods, windows, fisher, len(finished.errors), state)
         for block in results:
             save_block(out, block, blocks[block.name], weights, encodings)
             checkpoint.watch.check()  # a finished block outlives this run

@@ -57,9 +57,9 @@ def recipe_text(recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> str:
     """`recipe` as a file, with a rule for each weight that says how `encodings` stores it."""
     names = defaultdict(list)
     for part in (part for part in all_parts(spec) if part.kind in ("embedding", "linear")):
-        grid = encodings.weights.get(part.name)
-        groups = f", group_size: {grid.group_size}" if grid and grid.group_size else ""
-        names[f"bits: {grid.bits if grid else 'float'}{groups}"].append(part.name)
+        scheme = encodings.weights.get(part.name)
+        groups = f", group_size: {scheme.group_size}" if scheme and scheme.group_size else ""
+        names[f"bits: {scheme.bits if scheme else 'float'}{groups}"].append(part.name)
     lines = [
         "# Chosen by pteline for max_size_mb. To change it, give an edited copy as `quantization`, with no limit.",
         f"format_version: {recipe.format_version}",

@@ -19,7 +19,7 @@ class _Progress(Stored):
 
 
 @dataclass
-class Finished:
+class FinishedBlocks:
     """With no `folder`, nothing is kept."""
 
     folder: Path | None

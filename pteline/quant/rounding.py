@@ -1,9 +1,9 @@
-"""Rounding weights to the nearest integers, with searched scales."""
+"""Round to nearest (RTN), with scales that are searched for the least squared error."""
 
 import torch
 from torch import Tensor
 
-from pteline.quant.encodings import BLOCK_MULTIPLES, WeightEncoding
+from pteline.quant.encodings import LPBQ_LEVELS, WeightEncoding
 
 # Candidate scales, as multiples of the smallest scale that clips nothing.
 _CANDIDATES = {4: torch.linspace(0.70, 1.16, 24), 8: torch.linspace(0.88, 1.02, 8)}
@@ -13,15 +13,17 @@ _SLICE_VALUES = 1 << 17
 _SMALLEST_SCALE = 1e-20
 
 
-def round_weight(weight: Tensor, encoding: WeightEncoding, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Integers [rows, columns] and scales [rows, groups]."""
+def round_to_nearest(
+    weight: Tensor, encoding: WeightEncoding, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return integers [rows, columns] and scales [rows, groups]."""
     scales = search_scales(weight, encoding, importance)
     codes = (weight.reshape(*scales.shape, -1) / scales.float()[..., None]).round_().clamp_(*encoding.limits)
     return codes.to(torch.int8).view(weight.shape), scales
 
 
 def search_scales(weight: Tensor, encoding: WeightEncoding, importance: Tensor | None = None) -> Tensor:
-    """The scales with the least squared error, weighted for each column."""
+    """Return the scales with the least squared error, weighted for each column."""
     columns = weight.shape[1]
     group = encoding.group_size or columns
     # The floor keeps a column that calibration never excited from being treated as worthless.
@@ -44,12 +46,12 @@ def candidate_scales(groups: Tensor, encoding: WeightEncoding) -> Tensor:
 
 
 def storable(wanted: Tensor, encoding: WeightEncoding, scales: Tensor, group: int) -> Tensor:
-    """The values nearest to `wanted` that can replace one group's among `scales`, in each row."""
+    """Return the values nearest to `wanted` that can replace one group's among `scales`, in each row."""
     if encoding.scale_dtype != "multiple":
         return _in_dtype(wanted, dtype_of(encoding))
     like, largest = scales[:, group, None], scales.amax(1, keepdim=True)
-    unit = largest / BLOCK_MULTIPLES
-    return torch.where(like == largest, like, (wanted / unit).round().clamp(1, BLOCK_MULTIPLES) * unit)
+    unit = largest / LPBQ_LEVELS
+    return torch.where(like == largest, like, (wanted / unit).round().clamp(1, LPBQ_LEVELS) * unit)
 
 
 def dtype_of(encoding: WeightEncoding) -> torch.dtype:
@@ -73,8 +75,8 @@ def _search(groups: Tensor, encoding: WeightEncoding, importance: Tensor) -> Ten
         error = error_of(scales)
         best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
     if encoding.scale_dtype == "multiple":
-        # A row's largest scale stays as it is, so the unit can be recovered from the scales.
-        unit = best.amax(1, keepdim=True) / BLOCK_MULTIPLES
+        # LPBQ. A row's largest scale stays as it is, so the unit can be recovered from the scales.
+        unit = best.amax(1, keepdim=True) / LPBQ_LEVELS
         below, above = (best / unit).floor().clamp(min=1) * unit, (best / unit).ceil() * unit
         best = torch.where(error_of(below) <= error_of(above), below, above)
     return best.squeeze(-1).to(dtype)

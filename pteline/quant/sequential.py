@@ -14,18 +14,18 @@ from torch import Tensor
 from pteline.model.decoder import Layer, Parts, with_media
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, FINAL_NORM, HEAD, HEAD_COMMON, HEAD_MIX, layer_name
 from pteline.quant.encodings import Encodings, WeightEncoding, common_rows
+from pteline.quant.fisher import FIRST, OUTPUTS, table_hessian
 from pteline.quant.gptq import (
-    Moments,
-    corrected,
+    Hessian,
+    gptaq_weight,
+    gptq,
+    gptq_by_head,
     mirrored,
     plus_lower_product,
     plus_product,
-    round_heads_with_feedback,
-    round_with_feedback,
 )
 from pteline.quant.methods import Methods
-from pteline.quant.rounding import dequantize, round_weight
-from pteline.quant.sensitivity import FIRST, OUTPUTS, table_moments
+from pteline.quant.rounding import dequantize, round_to_nearest
 
 Rounded = dict[str, tuple[Tensor, Tensor]]  # codes and scales, by part
 
@@ -54,12 +54,12 @@ class _Samples:
         self._inputs, self._cross, self._usual_weight = mirrored(inputs), cross, total / self.count
         self._firsts = [torch.cat(column) for column in zip(*firsts, strict=True)]
 
-    def means(self, first_token_worth: float) -> tuple[Moments, Tensor]:
+    def means(self, first_token_worth: float) -> tuple[Hessian, Tensor]:
         x, y, weights = self._firsts
         weighted = x * weights.clamp(min=first_token_worth * self._usual_weight)
-        doubt = Moments.over(self._inputs, self.count).doubt / self.count
+        damping = Hessian.over(self._inputs, self.count).damping / self.count
         inputs, cross = self._inputs.addmm(weighted.T, x), self._cross.addmm(y.T, weighted)
-        return Moments(inputs.div_(self.count), doubt), cross.div_(self.count)
+        return Hessian(inputs.div_(self.count), damping), cross.div_(self.count)
 
 
 @torch.no_grad()
@@ -68,12 +68,12 @@ def round_blocks(
     encodings: Encodings,
     methods: Methods,
     windows: list[list[int]],
-    sensitivity: dict[str, Tensor],
+    fisher: dict[str, Tensor],
     done: int = 0,
     state: dict[str, Tensor] | None = None,
 ) -> Iterator[Block]:
     """Those after the first `done`, the last of which gave `state`."""
-    rounder = _Rounder(parts, encodings, methods, sensitivity)
+    rounder = _Rounder(parts, encodings, methods, fisher)
     if state:
         rounder.restore(state, len(windows))
         state.clear()
@@ -84,8 +84,8 @@ def round_blocks(
 
 
 class _Rounder:
-    def __init__(self, parts: Parts, encodings: Encodings, methods: Methods, sensitivity: dict[str, Tensor]) -> None:
-        self.parts, self.grids, self.methods, self.sensitivity = parts, encodings.weights, methods, sensitivity
+    def __init__(self, parts: Parts, encodings: Encodings, methods: Methods, fisher: dict[str, Tensor]) -> None:
+        self.parts, self.schemes, self.methods, self.fisher = parts, encodings.weights, methods, fisher
         self.exact: list[Tensor] = []  # each window's residual in the float model
         self.actual: list[Tensor] = []  # and in the rounded one
         self._media = parts.media()
@@ -96,16 +96,16 @@ class _Rounder:
         table = self.parts.weight(EMBEDDING)
         batches = [torch.tensor([window]).to(table.device) for window in windows]
         self.exact = [table[tokens[:, tokens[0] >= 0]] for tokens in batches]
-        if EMBEDDING_MIX in self.grids:
-            self._round_table(table, table_moments(self.parts, self.sensitivity))
-        if EMBEDDING in self.grids:
-            self.rounded[EMBEDDING] = self.table.get(HEAD) or round_weight(table, self.grids[EMBEDDING])
+        if EMBEDDING_MIX in self.schemes:
+            self._round_table(table, table_hessian(self.parts, self.fisher))
+        if EMBEDDING in self.schemes:
+            self.rounded[EMBEDDING] = self.table.get(HEAD) or round_to_nearest(table, self.schemes[EMBEDDING])
             table = dequantize(*self.rounded[EMBEDDING])
         if HEAD_COMMON in self.table:
             table[: common_rows(self.parts.spec)] += dequantize(*self.table[HEAD_COMMON])
         self.actual = [table[tokens[:, tokens[0] >= 0]] for tokens in batches]
-        if EMBEDDING_MIX in self.grids:
-            self._pass_through(EMBEDDING_MIX, may_correct=False)  # the text has too few of the table's rows
+        if EMBEDDING_MIX in self.schemes:
+            self._pass_through(EMBEDDING_MIX, may_refit=False)  # the text has too few of the table's rows
         self.exact, self.actual = (list(map(self._among_media, batches, x)) for x in (self.exact, self.actual))
         return self._finish(EMBEDDING)
 
@@ -134,27 +134,27 @@ class _Rounder:
     def head(self) -> Block:
         norm = self.parts.norm(FINAL_NORM)
         self.actual, self.exact = list(map(norm, self.actual)), list(map(norm, self.exact))
-        if HEAD_MIX in self.grids:
+        if HEAD_MIX in self.schemes:
             self._pass_through(HEAD_MIX)
-        if HEAD in self.grids and not self.table:
+        if HEAD in self.schemes and not self.table:
             weight = self.parts.weight(HEAD)
-            moments, cross = _Samples((x, y, None) for x, y in zip(self.actual, self.exact, strict=True)).means(0)
-            self._round_table(corrected(weight, moments, weight @ cross) if self.methods.correct else weight, moments)
+            hessian, cross = _Samples((x, y, None) for x, y in zip(self.actual, self.exact, strict=True)).means(0)
+            self._round_table(gptaq_weight(weight, hessian, weight @ cross) if self.methods.gptaq else weight, hessian)
         self.rounded |= self.table
         return self._finish(HEAD)
 
-    def _round_table(self, weight: Tensor, moments: Moments) -> None:
-        codes, scales = self.table[HEAD] = self._rounded(HEAD, weight, self.grids[HEAD], moments)
-        if grid := self.grids.get(HEAD_COMMON):
+    def _round_table(self, weight: Tensor, hessian: Hessian) -> None:
+        codes, scales = self.table[HEAD] = self._rounded(HEAD, weight, self.schemes[HEAD], hessian)
+        if scheme := self.schemes.get(HEAD_COMMON):
             rows = common_rows(self.parts.spec)
             lost = weight[:rows] - dequantize(codes[:rows], scales[:rows])
             lost[-1].zero_()
-            self.table[HEAD_COMMON] = round_weight(lost, grid)
+            self.table[HEAD_COMMON] = round_to_nearest(lost, scheme)
 
-    def _pass_through(self, name: str, may_correct: bool = True) -> None:
+    def _pass_through(self, name: str, may_refit: bool = True) -> None:
         linear = self.parts.linear(name)
         following = list(map(linear, self.exact))
-        self.exact = self.exact if may_correct else self.actual
+        self.exact = self.exact if may_refit else self.actual
         self._round_readers(torch.nn.Identity(), {name: linear})
         self.exact, self.actual = following, list(map(linear, self.actual))
 
@@ -162,8 +162,8 @@ class _Rounder:
         """Linears that read the residual should give what they give in the float model."""
         samples = _Samples((norm(x), norm(y), None) for x, y in zip(self.actual, self.exact, strict=True))
         for name, linear in linears.items():
-            moments, cross = samples.means(self._first_token_worth(name))
-            self._round(name, linear, moments, linear.weight @ cross)
+            hessian, cross = samples.means(self._first_token_worth(name))
+            self._round(name, linear, hessian, linear.weight @ cross)
 
     def _goal(self, residual: Tensor, output: Tensor) -> Tensor:
         """A linear that adds to the residual should bring it to the float model's; through a norm it cannot."""
@@ -181,20 +181,20 @@ class _Rounder:
         self.actual = [start + post_norm(linear(x)) for start, x in zip(self.actual, inputs, strict=True)]
 
     def _first_token_worth(self, name: str) -> float:
-        return float(self.sensitivity.get(name + FIRST, 0)) if self.methods.guided else 0.0
+        return float(self.fisher.get(name + FIRST, 0)) if self.methods.fisher else 0.0
 
-    def _round(self, name: str, linear: Any, moments: Moments, wanted: Tensor) -> None:
-        if grid := self.grids.get(name):
-            weight = corrected(linear.weight, moments, wanted) if self.methods.correct else linear.weight
-            self.rounded[name] = self._rounded(name, weight, grid, moments)
+    def _round(self, name: str, linear: Any, hessian: Hessian, wanted: Tensor) -> None:
+        if scheme := self.schemes.get(name):
+            weight = gptaq_weight(linear.weight, hessian, wanted) if self.methods.gptaq else linear.weight
+            self.rounded[name] = self._rounded(name, weight, scheme, hessian)
             linear.weight = dequantize(*self.rounded[name])
 
-    def _rounded(self, name: str, weight: Tensor, grid: WeightEncoding, moments: Moments) -> tuple[Tensor, Tensor]:
-        if not self.methods.feedback:
-            return round_weight(weight, grid, moments.matrix.diagonal())
-        if grid.bits == 4 and self.methods.guided and name + OUTPUTS in self.sensitivity:
-            return round_heads_with_feedback(weight, grid, moments, self.sensitivity[name + OUTPUTS])
-        return round_with_feedback(weight, grid, moments, self.methods.refinements if grid.bits == 4 else 0)
+    def _rounded(self, name: str, weight: Tensor, scheme: WeightEncoding, hessian: Hessian) -> tuple[Tensor, Tensor]:
+        if not self.methods.gptq:
+            return round_to_nearest(weight, scheme, hessian.matrix.diagonal())
+        if scheme.bits == 4 and self.methods.fisher and name + OUTPUTS in self.fisher:
+            return gptq_by_head(weight, scheme, hessian, self.fisher[name + OUTPUTS])
+        return gptq(weight, scheme, hessian, self.methods.refinements if scheme.bits == 4 else 0)
 
     def _finish(self, name: str) -> Block:
         errors = [(_power(x - y) / _power(y)).flatten() for x, y in zip(self.actual, self.exact, strict=True)]

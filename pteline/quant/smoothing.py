@@ -1,4 +1,4 @@
-"""Evening out the inner channels of each MLP, which no rotation can reach. The model's function stays the same."""
+"""SmoothQuant (Xiao et al., 2023) on each MLP's inner channels, which no folded rotation can reach."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from pteline.model.decoder import Weights
 from pteline.quant.statistics import SHARES
 
-# How much of a channel's loudness moves from the activation into down_proj's column.
+# How much of a channel's magnitude moves from the activation into down_proj's column.
 _STRENGTH = 0.5
 _LIMIT = 8.0
 

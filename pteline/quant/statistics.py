@@ -1,4 +1,4 @@
-"""How loud each inner channel of each MLP is in the float model."""
+"""The power of each inner channel of each MLP in the float model."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ MEAN_SQUARES = ".mean_squares"
 SHARES = ".shares"
 
 
-class _ObservedParts(Parts):
+class _PowerParts(Parts):
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         super().__init__(spec, weights)
         self.sums: dict[str, Tensor] = {}
@@ -36,7 +36,7 @@ class _ObservedParts(Parts):
 def channel_statistics(
     spec: ModelSpec, weights: Weights, windows: list[list[int]], on_layer: Callable[[int, int], None]
 ) -> dict[str, Tensor]:
-    parts = _ObservedParts(spec, weights)
+    parts = _PowerParts(spec, weights)
     final_residuals(parts, windows, on_layer)
     tokens = sum(map(len, windows))
     return {name: total.cpu() / tokens for name, total in parts.sums.items()}

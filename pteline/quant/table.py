@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pteline.model.decoder import Weights
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MEAN, HEAD_MIX
-from pteline.quant.rotation import mixing_matrix, product_in_slices
+from pteline.quant.rotation import product_in_slices, rotation_matrix
 
 _SLICE_ROWS = 4096
 _LEAST_VARIANCE = 1e-3  # as a share of the mean
@@ -41,13 +41,13 @@ class FactoredWeights:
 
 
 def _whitening(table: Tensor, frequencies: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """The mean row, and the matrix after which the columns of the rest are uncorrelated and equally loud."""
+    """The mean row, and the matrix after which the columns of the rest are uncorrelated with equal variance."""
     shares = (frequencies + 1e-20) / (frequencies + 1e-20).sum()
     slices = list(zip(table.split(_SLICE_ROWS), shares.split(_SLICE_ROWS), strict=True))
     mean = torch.stack([weights @ rows.float() for rows, weights in slices]).sum(0)
-    moments = mean.new_zeros(len(mean), len(mean))
+    covariance = mean.new_zeros(len(mean), len(mean))
     for rows, weights in slices:
-        moments.addmm_((rows - mean).T * weights, rows - mean)
-    variances, directions = torch.linalg.eigh(moments.double())
+        covariance.addmm_((rows - mean).T * weights, rows - mean)
+    variances, directions = torch.linalg.eigh(covariance.double())
     spreads = (variances / variances.mean().clamp(min=1e-30)).clamp(min=_LEAST_VARIANCE).sqrt()
-    return mean, ((directions / spreads) @ directions.T).float() @ mixing_matrix(len(mean), seed).to(mean.device)
+    return mean, ((directions / spreads) @ directions.T).float() @ rotation_matrix(len(mean), seed).to(mean.device)

@@ -48,7 +48,7 @@ class Output(Record):
         return (len(self.tokens) - 1) / self.decode_seconds
 
 
-class Answer:
+class Continuation:
     """Grows by a token for each row of logits. `on_text` gets it in pieces, each made of whole characters."""
 
     def __init__(
@@ -104,7 +104,10 @@ def generate(
     check_fits([Prompt(prompt)], session.context, None, session.position)
     started = time.perf_counter()
     logits = session.feed(prompt)
-    prefilled, answer = time.perf_counter(), Answer(tokenizer, sampling, session.context - session.position, on_text)
+    prefilled, answer = (
+        time.perf_counter(),
+        Continuation(tokenizer, sampling, session.context - session.position, on_text),
+    )
     answer.extend(logits)
     while not answer.stop_reason:
         answer.extend(session.feed(answer.tokens[-1:]))

@@ -73,8 +73,8 @@ class Openvino:
         if recipe.activations != "float" or recipe.kv_bits:
             raise InputError("OpenVINO has only `activations: float`, and no kv_bits. Set that.")
         rules = assign_rules(recipe, spec, _GROUP_MULTIPLE)
-        grids = {part.name: self.grid(part, rule, recipe) for part, rule in rules.items()}
-        encodings = cpu_encodings(spec, rules, grids, True)
+        schemes = {part.name: self.scheme(part, rule, recipe) for part, rule in rules.items()}
+        encodings = cpu_encodings(spec, rules, schemes, True)
         size = sum(encodings.stored_bytes(part) for parts in encodings.blocks(spec).values() for part in parts)
         if size > _LARGEST_FILE:
             raise InputError(
@@ -88,7 +88,7 @@ class Openvino:
 
     encoder_jobs = encoder_encodings
 
-    def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
+    def scheme(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
         if rule.bits == "float":
             return None
         if rule.bits == 4 and part.shape[1] % 2:
@@ -101,7 +101,7 @@ class Openvino:
             bits=rule.bits, group_size=rule.group_size, scale_dtype="float16" if rule.group_size else "float32"
         )
 
-    def can_run(self, grid: WeightEncoding, options: OpenvinoOptions) -> bool:
+    def can_run(self, scheme: WeightEncoding, options: OpenvinoOptions) -> bool:
         return True
 
     def weight_copies(self, options: OpenvinoOptions) -> int:

@@ -98,16 +98,16 @@ class Translator:
         return (_OPERATORS.get(node.op) or getattr(ops, node.op))(*inputs, **node.settings)
 
     def _weight(self, part: str) -> Any:
-        if not (grid := self._parts.encodings.weights.get(part)):
+        if not (scheme := self._parts.encodings.weights.get(part)):
             return ops.constant(self._parts.weight(part).numpy())
         codes, scales = (tensor.numpy() for tensor in self._parts.codes_and_scales(part))
-        shape = [*scales.shape, grid.group_size] if grid.group_size else codes.shape
+        shape = [*scales.shape, scheme.group_size] if scheme.group_size else codes.shape
         # Unsigned with a zero point is the form for which the CPU plugin has its fast kernels.
-        zero, kind = 2 ** (grid.bits - 1), ov.Type.u4 if grid.bits == 4 else ov.Type.u8
+        zero, kind = 2 ** (scheme.bits - 1), ov.Type.u4 if scheme.bits == 4 else ov.Type.u8
         stored, flat = ov.Tensor(kind, shape), (codes.astype(numpy.int16) + zero).astype(numpy.uint8).ravel()
-        stored.data.view(numpy.uint8).reshape(-1)[:] = flat[0::2] | flat[1::2] << 4 if grid.bits == 4 else flat
+        stored.data.view(numpy.uint8).reshape(-1)[:] = flat[0::2] | flat[1::2] << 4 if scheme.bits == 4 else flat
         wide = scales.dtype
         centred = ops.subtract(ops.convert(ops.constant(stored), wide), ops.convert(ops.constant([zero], kind), wide))
-        weight = ops.multiply(centred, ops.constant(scales[..., None] if grid.group_size else scales))
-        weight = reshape(weight, *codes.shape) if grid.group_size else weight
+        weight = ops.multiply(centred, ops.constant(scales[..., None] if scheme.group_size else scales))
+        weight = reshape(weight, *codes.shape) if scheme.group_size else weight
         return weight if wide == numpy.float32 else ops.convert(weight, numpy.float32)

@@ -19,7 +19,7 @@ from pteline.backends.qnn.lowering import (
     OPTIONS_FILE,
     POSITIONS,
     TOKENS,
-    LoweredShard,
+    CompiledShard,
 )
 from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY, WINDOW_MASK_RUNNERS
 from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
@@ -36,7 +36,7 @@ _BINARY_ALIGNMENT = 256  # the NPU maps a binary where it lies
 
 
 class _Method(nn.Module):
-    def __init__(self, name: str, spec: ModelSpec, shards: list[LoweredShard], binaries: list[bytes], options: bytes):
+    def __init__(self, name: str, spec: ModelSpec, shards: list[CompiledShard], binaries: list[bytes], options: bytes):
         super().__init__()
         self.wiring = [(shard.inputs[name], shard.outputs[name]) for shard in shards]
         self.ports = {
@@ -68,10 +68,10 @@ class _Method(nn.Module):
         return tuple(tensors[name] for name in self.output_names)
 
 
-class _Encoder(nn.Module):
+class _DelegatedEncoder(nn.Module):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.ports = LoweredShard.read(folder / CONTENTS_FILE).binary.graphs[STATIC_ENCODER]
+        self.ports = CompiledShard.read(folder / CONTENTS_FILE).binary.graphs[STATIC_ENCODER]
         self.delegate = _delegate(BytesOnDisk(folder / BINARY_FILE), self.ports, (folder / OPTIONS_FILE).read_bytes())
 
     def exported(self) -> torch.export.ExportedProgram:
@@ -93,14 +93,14 @@ def assemble(
     encoder: Path | None = None,
 ) -> None:
     encodings = Encodings.read(quantized / ENCODINGS_FILE)
-    shards = [LoweredShard.read(folder / CONTENTS_FILE) for folder in lowered]
+    shards = [CompiledShard.read(folder / CONTENTS_FILE) for folder in lowered]
     binaries: list[bytes] = [BytesOnDisk(folder / BINARY_FILE) for folder in lowered]
     spill_fill = max(shard.binary.spill_fill_bytes for shard in shards) if len(shards) > 1 else 0
     options = compile_options(soc, encodings.arithmetic == "float16", weight_sharing, spill_fill)
     methods = {name: _Method(name, spec, shards, binaries, options).exported() for name in shards[0].inputs}
     if encoder:
         methods |= _lookups(QuantizedParts(spec, quantized), shards[0].binary) | {
-            STATIC_ENCODER: _Encoder(encoder).exported()
+            STATIC_ENCODER: _DelegatedEncoder(encoder).exported()
         }
     logits = encodings.ranges.get(LOGITS)
     metadata = {
@@ -132,9 +132,11 @@ def assemble(
 def _lookups(parts: QuantizedParts, first_shard: Binary) -> dict[str, torch.export.ExportedProgram]:
     """They run on the CPU, where the runner merges their results with the encoder's. The file holds the table once."""
     load_kernels()
-    grid = parts.encodings.weights.get(EMBEDDING)
+    scheme = parts.encodings.weights.get(EMBEDDING)
     table = (
-        QuantizedEmbedding(*parts.codes_and_scales(EMBEDDING), grid) if grid else HalfEmbedding(parts.weight(EMBEDDING))
+        QuantizedEmbedding(*parts.codes_and_scales(EMBEDDING), scheme)
+        if scheme
+        else HalfEmbedding(parts.weight(EMBEDDING))
     )
     return {
         STATIC_EMBEDDINGS[name]: torch.export.export(

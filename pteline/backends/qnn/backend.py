@@ -86,15 +86,15 @@ class Qnn:
         if recipe.kv_bits and (is_float or (recipe.kv_bits == 16 and arithmetic == "uint8")):
             raise InputError(f"kv_bits: {recipe.kv_bits} does not go with {recipe.activations} activations. Remove it.")
         self._check_chip(recipe, options.chip)
-        chosen = {part.name: self.grid(part, rule, recipe) for part, rule in rules().items()}
+        chosen = {part.name: self.scheme(part, rule, recipe) for part, rule in rules().items()}
         return Encodings(
-            weights={name: grid for name, grid in chosen.items() if grid},
+            weights={name: scheme for name, scheme in chosen.items() if scheme},
             rotated=True,
             arithmetic=arithmetic,
             cache="float32" if is_float else "uint8" if recipe.kv_bits == 8 else arithmetic,
         )
 
-    def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
+    def scheme(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
         if (rule.bits == "float") != (recipe.activations == "float16"):
             raise InputError(
                 f"{part.name} has `bits: {rule.bits}`, but an NPU graph is all integer or all float16. "
@@ -113,8 +113,8 @@ class Qnn:
             )
         return WeightEncoding(bits=4, group_size=rule.group_size, scale_dtype="multiple")
 
-    def can_run(self, grid: WeightEncoding, options: QnnOptions) -> bool:
-        return not grid.group_size or "block_quantization" in options.chip.features
+    def can_run(self, scheme: WeightEncoding, options: QnnOptions) -> bool:
+        return not scheme.group_size or "block_quantization" in options.chip.features
 
     def _check_chip(self, recipe: Recipe, chip: Soc) -> None:
         if lacking := sorted(_features_of(recipe) - chip.features):

@@ -15,8 +15,8 @@ from pteline.backends.qnn.simulation import Simulator, simulate
 from pteline.quant.encodings import CacheNorm
 
 _VALUE_HEADROOM = 1.2
-_QUIET_SINK = 0.25  # of the mean square of its head's values
-_QUIETEST_CHANNEL = 1 / 64  # of the loudest; the queries take the same factors, and have only 16 bits
+_SMALL_SINK = 0.25  # of the mean square of its head's values
+_SMALLEST_CHANNEL = 1 / 64  # of the largest; the queries take the same factors, and have only 16 bits
 
 
 def measure_cache_norms(ops: Simulator, windows: list[list[int]]) -> dict[str, CacheNorm]:
@@ -48,9 +48,9 @@ def _key_norm(keys: list[Tensor], is_centred: bool) -> CacheNorm:
 
 
 def _value_norm(values: list[Tensor]) -> CacheNorm:
-    """The attention that softmax's rounding loses goes to the centre, so only a head with a quiet sink gets one."""
+    """The attention that softmax's rounding loses goes to the centre, so only a head with a small sink gets one."""
     sink, every = _sink(values), torch.cat(values, 1)
-    center = sink * (sink.square().mean(-1, keepdim=True) < _QUIET_SINK * every.square().mean((1, 2))[:, None])
+    center = sink * (sink.square().mean(-1, keepdim=True) < _SMALL_SINK * every.square().mean((1, 2))[:, None])
     return _norm(center, _VALUE_HEADROOM * (every - center[:, None]).abs().amax(1))
 
 
@@ -59,5 +59,5 @@ def _sink(windows: list[Tensor]) -> Tensor:
 
 
 def _norm(center: Tensor, reach: Tensor) -> CacheNorm:
-    scale = reach.clamp(min=max(_QUIETEST_CHANNEL * float(reach.max()), 1e-6))
+    scale = reach.clamp(min=max(_SMALLEST_CHANNEL * float(reach.max()), 1e-6))
     return CacheNorm(center=center.flatten().tolist(), scale=scale.flatten().tolist())

@@ -14,7 +14,7 @@ import numpy
 from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import option_to_flatbuffer
 
-from pteline.backends.qnn.netlist import ChannelScales, Netlist, Node, Wire
+from pteline.backends.qnn.netlist import ChannelScales, Netlist, Operator, Wire
 from pteline.backends.qnn.sdk import load_sdk
 from pteline.errors import PtelineError
 from pteline.quant.encodings import StaticEncoding
@@ -144,7 +144,7 @@ def _operators(graph: Netlist) -> list[Any]:
     return operators
 
 
-def _operator(name: str, node: Node, tensors: Mapping[Wire, Any]) -> Any:
+def _operator(name: str, node: Operator, tensors: Mapping[Wire, Any]) -> Any:
     operator = _native.PyQnnOpWrapper(name, "qti.aisw", node.kind)
     operator.AddInputTensors([tensors[wire] for wire in node.inputs])
     operator.AddOutputTensors([tensors[wire] for wire in node.outputs])
@@ -178,27 +178,27 @@ def _tensor(wire: Wire, name: str, role: str) -> Any:
 
 def _encoded(wire: Wire) -> tuple[str, str, dict[str, Any]]:
     """QNN's data type, kind of encoding and the encoding's fields."""
-    grid = wire.encoding
-    if grid is None:
+    scheme = wire.encoding
+    if scheme is None:
         return "BOOL_8" if wire.is_flag else "INT_32" if wire.is_index else "FLOAT_32", "UNDEFINED", {}
-    if not isinstance(grid, ChannelScales):
-        return f"UFIXED_POINT_{grid.bits}", "SCALE_OFFSET", {"scale": grid.scale, "offset": -grid.zero_point}
-    pairs = numpy.zeros(len(grid.scales), dtype=[("scale", numpy.float32), ("offset", numpy.int32)])
-    pairs["scale"] = grid.scales
+    if not isinstance(scheme, ChannelScales):
+        return f"UFIXED_POINT_{scheme.bits}", "SCALE_OFFSET", {"scale": scheme.scale, "offset": -scheme.zero_point}
+    pairs = numpy.zeros(len(scheme.scales), dtype=[("scale", numpy.float32), ("offset", numpy.int32)])
+    pairs["scale"] = scheme.scales
     axis = {"axis": len(wire.shape) - 1}
-    if grid.multiples is not None:
+    if scheme.multiples is not None:
         storage = _native.Qnn_BlockwiseExpansionBlockScaleStorageType_t.QNN_BLOCKWISE_EXPANSION_BITWIDTH_SCALE_STORAGE_8
         blocks = {
             "block_scale_offset": pairs,
-            "block_scales": grid.multiples.flatten(),
-            "num_blocks_per_axis": grid.multiples.shape[1],
+            "block_scales": scheme.multiples.flatten(),
+            "num_blocks_per_axis": scheme.multiples.shape[1],
             "block_scale_bitwidth": 4,
             "block_storage_type": storage,
         }
         return "SFIXED_POINT_8", "BLOCKWISE_EXPANSION", axis | blocks
-    if grid.bits == 4:
+    if scheme.bits == 4:
         return "SFIXED_POINT_8", "BW_AXIS_SCALE_OFFSET", axis | {"scale_offset": pairs, "bitwidth": 4}
-    return f"SFIXED_POINT_{grid.bits}", "AXIS_SCALE_OFFSET", axis | {"scale_offset": pairs}
+    return f"SFIXED_POINT_{scheme.bits}", "AXIS_SCALE_OFFSET", axis | {"scale_offset": pairs}
 
 
 def _data_type(name: str) -> Any:

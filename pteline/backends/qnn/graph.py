@@ -195,10 +195,10 @@ def run_layer(
     normed = ops.normalize(f"{mlp}.norm", x)
     # In a few layers a few channels reach thousands on the first token, and would leave the others two or three steps
     # of a 16-bit range. They go through a small MLP of their own.
-    loud = ops.outliers.get(mlp, [])
-    added = _mlp(ops, spec, mlp, mlp, normed, Cut(silenced=loud), WHOLE)
-    if loud:
-        ordinary, added = added, _mlp(ops, spec, f"{mlp}.outliers", mlp, normed, Cut(loud), Cut(columns=loud))
+    outliers = ops.outliers.get(mlp, [])
+    added = _mlp(ops, spec, mlp, mlp, normed, Cut(silenced=outliers), WHOLE)
+    if outliers:
+        ordinary, added = added, _mlp(ops, spec, f"{mlp}.outliers", mlp, normed, Cut(outliers), Cut(columns=outliers))
         if spec.post_norms:
             added = ops.add(f"{mlp}.sum", ordinary, added)
         else:

@@ -23,7 +23,7 @@ EMBEDDINGS = "embeddings"
 POSITIONS = "positions"
 
 
-class LoweredShard(Stored):
+class CompiledShard(Stored):
     """The graphs' inputs and outputs by stable name, each in the order in which the runtime binds them."""
 
     binary: Binary
@@ -66,7 +66,7 @@ def write_shard(out: Path, graphs: dict[str, Netlist], options: bytes) -> None:
         ours = {f"output_{name.replace('.', '_')}": name for name in graph.outputs}
         outputs[method] = [ours[port.name] for port in binary.graphs[method].outputs]
     inputs = {method: list(graph.inputs) for method, graph in graphs.items()}
-    LoweredShard(binary=binary, inputs=inputs, outputs=outputs, traffic=traffic).write(out / CONTENTS_FILE)
+    CompiledShard(binary=binary, inputs=inputs, outputs=outputs, traffic=traffic).write(out / CONTENTS_FILE)
 
 
 def record_graph(parts: QuantizedParts, layers: range, length: int, context: int) -> Netlist:

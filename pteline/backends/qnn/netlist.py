@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pteline.backends.qnn.graph import WHOLE, Cut
 from pteline.model.spec import EMBEDDING
-from pteline.quant.encodings import BLOCK_MULTIPLES, CacheNorm, StaticEncoding
+from pteline.quant.encodings import LPBQ_LEVELS, CacheNorm, StaticEncoding
 from pteline.quant.simulation import QuantizedParts
 from pteline.runtime.hybrid import HIDDEN
 
@@ -20,7 +20,7 @@ Array = numpy.ndarray[Any, Any]
 
 @dataclass(frozen=True)
 class ChannelScales:
-    """One scale for each entry of the last axis; with `multiples` [channels, blocks], a whole factor for each block."""
+    """One scale for each entry of the last axis. LPBQ adds `multiples` [channels, blocks], a factor for each block."""
 
     bits: int
     scales: Array
@@ -37,7 +37,7 @@ class Wire:
 
 
 @dataclass(frozen=True)
-class Node:
+class Operator:
     kind: str
     inputs: Sequence[Wire]
     outputs: Sequence[Wire]
@@ -46,7 +46,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Netlist:
-    nodes: list[Node]
+    nodes: list[Operator]
     inputs: dict[str, Wire]
     outputs: dict[str, Wire]
 
@@ -56,14 +56,14 @@ class Recorder:
         self.parts = parts
         self.outliers: Mapping[str, list[int]] = parts.encodings.outliers
         self.cache_norms: Mapping[str, CacheNorm] = parts.encodings.cache_norms
-        self.nodes: list[Node] = []
+        self.nodes: list[Operator] = []
         self._is_float = parts.encodings.arithmetic == "float16"
 
     def encoding(self, name: str) -> StaticEncoding | None:
         return None if self._is_float else self.parts.encodings.ranges[name]
 
     def _emit(self, kind: str, inputs: Sequence[Wire], shape: Sequence[int], encoding: Any, **parameters: Any) -> Wire:
-        self.nodes.append(Node(kind, inputs, [Wire(tuple(shape), encoding)], parameters))
+        self.nodes.append(Operator(kind, inputs, [Wire(tuple(shape), encoding)], parameters))
         return self.nodes[-1].outputs[0]
 
     def _gather(self, table: Wire, indices: Wire) -> Wire:
@@ -91,9 +91,9 @@ class Recorder:
             StaticEncoding(bits=bits, scale=2.0 ** (8 - bits), zero_point=2 ** (bits - 1)) for bits in (8, 16)
         )
         rows = self._gather(Wire(tuple(codes.shape), narrow, (codes.view(torch.uint8) ^ 0x80).numpy()), tokens)
-        grid = StaticEncoding(bits=16, scale=float(scales.max()) / 65535, zero_point=0)
+        scheme = StaticEncoding(bits=16, scale=float(scales.max()) / 65535, zero_point=0)
         # As a long table of one column, QAIRT 2.49 compiles this wrongly at AR lengths of 128 and 256.
-        factors = self._gather(_constant(scales.flatten(), grid), tokens)
+        factors = self._gather(_constant(scales.flatten(), scheme), tokens)
         rows = self._emit("Convert", [rows], rows.shape, wide)
         product = self._emit(
             "ElementWiseMultiply", [rows, factors], rows.shape, _widened(self.parts.encodings.ranges[name])
@@ -116,30 +116,30 @@ class Recorder:
     def _filter(self, part: str, cut: Cut) -> Wire:
         if self._is_float:
             return _constant(cut.of_weight(self.parts.weight(part)).T[None, None], None)
-        (codes, scales), grid = self.parts.codes_and_scales(part), self.parts.encodings.weights[part]
-        units = scales.amax(1, keepdim=True) / (BLOCK_MULTIPLES if grid.group_size else 1)
-        multiples, bits = (scales / units).round().byte(), grid.bits
-        if grid.group_size and cut.columns:  # single columns of a block; a code times its multiple fits 8 bits
-            codes, bits = codes * multiples.char().repeat_interleave(grid.group_size, 1), 8
-        blocks = multiples[cut.rows].numpy() if grid.group_size and not cut.columns else None
+        (codes, scales), scheme = self.parts.codes_and_scales(part), self.parts.encodings.weights[part]
+        units = scales.amax(1, keepdim=True) / (LPBQ_LEVELS if scheme.group_size else 1)
+        multiples, bits = (scales / units).round().byte(), scheme.bits
+        if scheme.group_size and cut.columns:  # single columns of a block; a code times its multiple fits 8 bits
+            codes, bits = codes * multiples.char().repeat_interleave(scheme.group_size, 1), 8
+        blocks = multiples[cut.rows].numpy() if scheme.group_size and not cut.columns else None
         matrix = cut.of(codes).T.numpy()
         return Wire(
             (1, 1, *matrix.shape), ChannelScales(bits, (units[cut.rows, 0] * cut.factor).numpy(), blocks), matrix
         )
 
     def normalize(self, name: str, x: Wire) -> Wire:
-        width, grid = x.shape[3], self.encoding(name)
-        unit = grid and StaticEncoding(bits=grid.bits, scale=1 / grid.top, zero_point=0)
+        width, scheme = x.shape[3], self.encoding(name)
+        unit = scheme and StaticEncoding(bits=scheme.bits, scale=1 / scheme.top, zero_point=0)
         inputs = [x, _constant(torch.ones(width), unit), _constant(torch.zeros(width), unit)]
         epsilon = numpy.float32(self.parts.spec.rms_norm_eps)
-        return self._emit("RmsNorm", inputs, x.shape, grid, epsilon=epsilon, axes=numpy.array([3], numpy.uint32))
+        return self._emit("RmsNorm", inputs, x.shape, scheme, epsilon=epsilon, axes=numpy.array([3], numpy.uint32))
 
     def weight(self, part: str) -> Tensor:
         return self.parts.weight(part)
 
     def scale(self, name: str, x: Wire, factors: Tensor) -> Wire:
-        grid = self.encoding(name)
-        own = grid and StaticEncoding.spanning(float(factors.min()), float(factors.max()), grid.bits, 1e-20)
+        scheme = self.encoding(name)
+        own = scheme and StaticEncoding.spanning(float(factors.min()), float(factors.max()), scheme.bits, 1e-20)
         return self.multiply(name, x, _constant(factors.view(1, 1, 1, -1), own))
 
     def saturate(self, name: str, x: Wire, factor: float, reach: float) -> Wire:
@@ -151,10 +151,13 @@ class Recorder:
         else:
             column, seen = Wire((1, 1, mask.shape[2], 1), is_index=True), Wire(mask.shape, is_flag=True)
             table = Wire((1, 1, *limits.shape), data=limits.int().numpy(), is_index=True)
-            self.nodes += [Node("Reshape", [positions], [column]), Node("ElementWiseLess", [column, table], [seen])]
-        grid = mask.encoding if isinstance(mask.encoding, StaticEncoding) else None
-        hidden = _constant(torch.full((1, 1, 1, 1), HIDDEN), grid)
-        return self._emit("ElementWiseSelect", [seen, mask, hidden], mask.shape, grid)
+            self.nodes += [
+                Operator("Reshape", [positions], [column]),
+                Operator("ElementWiseLess", [column, table], [seen]),
+            ]
+        scheme = mask.encoding if isinstance(mask.encoding, StaticEncoding) else None
+        hidden = _constant(torch.full((1, 1, 1, 1), HIDDEN), scheme)
+        return self._emit("ElementWiseSelect", [seen, mask, hidden], mask.shape, scheme)
 
     def add(self, name: str, a: Wire, b: Wire) -> Wire:
         return self._emit("ElementWiseAdd", [a, b], a.shape, self.encoding(name))
@@ -186,7 +189,7 @@ class Recorder:
         size = x.shape[axis] // count
         pieces = [Wire(_resized(x.shape, axis, size), x.encoding) for _ in range(count)]
         cuts = numpy.arange(size, x.shape[axis], size, dtype=numpy.uint32)
-        self.nodes.append(Node("Split", [x], pieces, {"split_index": cuts, "axis": numpy.uint32(axis)}))
+        self.nodes.append(Operator("Split", [x], pieces, {"split_index": cuts, "axis": numpy.uint32(axis)}))
         return pieces
 
     def concat(self, parts: Sequence[Wire], axis: int) -> Wire:
@@ -200,11 +203,11 @@ class Recorder:
         return self._emit("Transpose", [x], shape, x.encoding, perm=numpy.array(order, numpy.uint32))
 
 
-def _constant(values: Tensor, grid: StaticEncoding | None) -> Wire:
-    if grid is None:
+def _constant(values: Tensor, scheme: StaticEncoding | None) -> Wire:
+    if scheme is None:
         return Wire(tuple(values.shape), None, values.numpy())
-    codes = (values / grid.scale + grid.zero_point).round().clamp(0, grid.top)
-    return Wire(tuple(values.shape), grid, codes.numpy().astype(f"uint{grid.bits}"))
+    codes = (values / scheme.scale + scheme.zero_point).round().clamp(0, scheme.top)
+    return Wire(tuple(values.shape), scheme, codes.numpy().astype(f"uint{scheme.bits}"))
 
 
 def _bias(bias: Tensor, x: Wire, weight: Wire) -> Wire:
@@ -215,9 +218,9 @@ def _bias(bias: Tensor, x: Wire, weight: Wire) -> Wire:
     return Wire(tuple(bias.shape), ChannelScales(32, scales), (bias.numpy() / scales).round().astype(numpy.int32))
 
 
-def _widened(grid: StaticEncoding) -> StaticEncoding:
-    steps = 65535 // grid.top
-    return StaticEncoding(bits=16, scale=grid.scale / steps, zero_point=grid.zero_point * steps)
+def _widened(scheme: StaticEncoding) -> StaticEncoding:
+    steps = 65535 // scheme.top
+    return StaticEncoding(bits=16, scale=scheme.scale / steps, zero_point=scheme.zero_point * steps)
 
 
 def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from pteline.quant.encodings import BYTES, ENCODINGS_FILE, Encodings, StaticEnco
 from pteline.quant.media_tensors import ROWS, media_tensor
 from pteline.quant.methods import TOKENS, Methods
 from pteline.quant.quantizer import quantize, smoothing_of
-from pteline.quant.rotation import mixing_matrix
+from pteline.quant.rotation import rotation_matrix
 from pteline.quant.simulation import QuantizedParts
 from pteline.quant.statistics import MEAN_SQUARES, STATISTICS_FILE
 from pteline.quant.windows import WINDOWS_FILE, Windows
@@ -34,8 +34,8 @@ _SCORE_DEPTH = {16: 32.0, 8: 12.0}
 _SMALLEST_SPAN = 1e-4
 _OPENING_TOKENS = 64
 _MOST_OUTLIERS = 32
-# In mean square, against the loudest of the other channels.
-_LOUD_LAYER, _LOUD_CHANNEL = 100, 4
+# In mean square, against the largest of the other channels.
+_OUTLIER_LAYER, _OUTLIER_CHANNEL = 100, 4
 
 
 class _Observer:
@@ -93,7 +93,7 @@ def quantize_with_ranges(
     outliers = _outliers(checkpoint.spec, load_file(statistics / STATISTICS_FILE), factors)
     parts = QuantizedParts(checkpoint.spec, out)
     if checkpoint.media:
-        rows = media_tensor(statistics, ROWS) @ mixing_matrix(checkpoint.spec.hidden_size, methods.seed)
+        rows = media_tensor(statistics, ROWS) @ rotation_matrix(checkpoint.spec.hidden_size, methods.seed)
         parts.weights = WithMedia(parts.weights, rows)
     encodings = encodings.model_copy(update={"outliers": outliers})
     if (encodings.arithmetic, encodings.cache) == ("uint16", "uint8"):
@@ -122,8 +122,8 @@ def _outliers(spec: ModelSpec, statistics: dict[str, Tensor], factors: dict[str,
     for mlp in (f"{layer_name(index)}.mlp" for index in range(spec.num_hidden_layers)):
         power = statistics[mlp + MEAN_SQUARES] / factors.get(mlp, 1) ** 2
         ordinary = power.topk(min(_MOST_OUTLIERS + 1, len(power))).values[-1]
-        if power.max() > _LOUD_LAYER * ordinary:
-            found[mlp] = (power > _LOUD_CHANNEL * ordinary).nonzero()[:, 0].tolist()
+        if power.max() > _OUTLIER_LAYER * ordinary:
+            found[mlp] = (power > _OUTLIER_CHANNEL * ordinary).nonzero()[:, 0].tolist()
     return found
 
 
@@ -145,7 +145,7 @@ def _ranges(observer: _Observer) -> dict[str, StaticEncoding]:
         else:
             ranges[name] = _spanning(low, high, bits)
     # The top code means 0, and the bottom one takes the highest score to the bottom of its range.
-    widest = max(grid.scale * grid.top for name, grid in ranges.items() if name.endswith(".masked"))
+    widest = max(scheme.scale * scheme.top for name, scheme in ranges.items() if name.endswith(".masked"))
     return ranges | {MASK: _spanning(-widest, 0, bits), ROPE: _symmetric(1.0, bits)}
 
 

@@ -32,11 +32,11 @@ def _rounding_of(encodings: Encodings) -> Rounding:
         return x.half().float()
 
     def to_range(name: str, x: Tensor) -> Tensor:
-        grid = encodings.ranges[name]
+        scheme = encodings.ranges[name]
         # The NPU's 16-bit softmax rounds down, so each position of the context loses half a step of attention.
-        rounds_down = grid.bits == 16 and name.endswith(".softmax")
-        codes = x.div_(grid.scale).floor_() if rounds_down else x.div_(grid.scale).round_()
-        return codes.clamp_(-grid.zero_point, grid.top - grid.zero_point).mul_(grid.scale)
+        rounds_down = scheme.bits == 16 and name.endswith(".softmax")
+        codes = x.div_(scheme.scale).floor_() if rounds_down else x.div_(scheme.scale).round_()
+        return codes.clamp_(-scheme.zero_point, scheme.top - scheme.zero_point).mul_(scheme.scale)
 
     return to_half if encodings.arithmetic == "float16" else to_range
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from pteline.backends.qnn.graph import Cache, cache_names
-from pteline.evaluation.metrics import snr_db
+from pteline.evaluation.metrics import sqnr_db
 from pteline.process.progress import report_progress
 from pteline.quant.encodings import Encodings, StaticEncoding
 from pteline.runtime.hybrid import TOKEN_AXES, StaticModel, as_mask
@@ -29,7 +29,7 @@ _ROWS_A_DECODE = 32  # a prefill call takes as long as one decode call, and one 
 
 
 @dataclass(frozen=True)
-class Call:
+class EmulatorCall:
     """Each stretch of positions sees the cache before its start, and itself."""
 
     is_prefill: bool
@@ -44,7 +44,7 @@ class Call:
         return _ROWS_A_DECODE + len(self.positions)
 
 
-def plan_calls(context: int, chunk: int | None, parameters: int, first_decoded: int) -> list[Call]:
+def plan_calls(context: int, chunk: int | None, parameters: int, first_decoded: int) -> list[EmulatorCall]:
     """Return calls of both methods at both ends of the context. `chunk` is None if there is no prefill graph."""
     count = (4 if parameters >= _LARGE else 6 if parameters >= _SMALL else 12) * (1 if chunk else 2)
     prefill = _prefill_calls(context, chunk, parameters) if chunk else []
@@ -55,18 +55,18 @@ def plan_calls(context: int, chunk: int | None, parameters: int, first_decoded: 
     return [*map(_decode_call, last), *prefill, *map(_decode_call, sorted(others))]
 
 
-def _decode_call(position: int) -> Call:
-    return Call(False, (range(position, position + 1),))
+def _decode_call(position: int) -> EmulatorCall:
+    return EmulatorCall(False, (range(position, position + 1),))
 
 
-def _prefill_calls(context: int, chunk: int, parameters: int) -> list[Call]:
+def _prefill_calls(context: int, chunk: int, parameters: int) -> list[EmulatorCall]:
     if parameters >= _LARGE and 2 * _PREFILL_POSITIONS <= chunk <= context // 2:
         # One call serves both ends. It still passes the longest prompt that the stock runner takes.
         opening = max(_PREFILL_POSITIONS, chunk // 4)
-        return [Call(True, (range(opening), range(context - chunk, context - opening)))]
+        return [EmulatorCall(True, (range(opening), range(context - chunk, context - opening)))]
     calls = range(min(ceil(_PREFILL_POSITIONS / chunk), _MOST_PREFILL_CALLS, context // chunk))
     starts = {start for number in calls for start in (number * chunk, context - (number + 1) * chunk)}
-    return [Call(True, (range(start, start + chunk),)) for start in sorted(starts)]
+    return [EmulatorCall(True, (range(start, start + chunk),)) for start in sorted(starts)]
 
 
 class SuppliedCache:
@@ -98,8 +98,8 @@ class SuppliedCache:
         return self.values_of(name, self.arrays[name].take(positions, self._axes[name]))
 
     def values_of(self, name: str, codes: Array) -> Tensor:
-        x, grid = torch.from_numpy(codes.astype(numpy.float32)).movedim(self._axes[name], 0), self._ranges.get(name)
-        return (x - grid.zero_point) * grid.scale if grid else x
+        x, scheme = torch.from_numpy(codes.astype(numpy.float32)).movedim(self._axes[name], 0), self._ranges.get(name)
+        return (x - scheme.zero_point) * scheme.scale if scheme else x
 
     def write(self, name: str, positions: list[int], codes: Array) -> None:
         axis = self._axes[name]
@@ -117,7 +117,9 @@ class Emulated:
         return torch.stack([self.logits[position] for position in positions])
 
 
-def emulate(model: StaticModel, calls: list[Call], tokens: list[int], cache: SuppliedCache) -> dict[bool, Emulated]:
+def emulate(
+    model: StaticModel, calls: list[EmulatorCall], tokens: list[int], cache: SuppliedCache
+) -> dict[bool, Emulated]:
     """Return the results of decode under False, and those of any prefill under True."""
     positions = {
         kind: sorted({p for c in calls if c.is_prefill == kind for p in c.positions}) for kind in (False, True)
@@ -136,11 +138,11 @@ def emulate(model: StaticModel, calls: list[Call], tokens: list[int], cache: Sup
     for kind, result in results.items():
         for name in cache.names:
             actual = torch.stack([written[kind, name][position] for position in positions[kind]])
-            result.cache_sqnr[name] = snr_db(simulated[kind, name], actual)
+            result.cache_sqnr[name] = sqnr_db(simulated[kind, name], actual)
     return results
 
 
-def _run(model: StaticModel, call: Call, tokens: list[int], cache: SuppliedCache) -> tuple[Tensor, list[Array]]:
+def _run(model: StaticModel, call: EmulatorCall, tokens: list[int], cache: SuppliedCache) -> tuple[Tensor, list[Array]]:
     length = model.prefill_length if call.is_prefill else 1
     width, padding = model.context - length, [0] * (length - len(call.positions))
     visible, row = numpy.eye(length, model.context, width, bool), 0
@@ -158,10 +160,10 @@ def _run(model: StaticModel, call: Call, tokens: list[int], cache: SuppliedCache
     return model.dequantized(logits), new
 
 
-def _codes(x: Tensor, grid: StaticEncoding | None) -> Array:
-    if grid is None:
+def _codes(x: Tensor, scheme: StaticEncoding | None) -> Array:
+    if scheme is None:
         return x.numpy().copy()
-    return (x / grid.scale + grid.zero_point).round().clamp(0, grid.top).numpy().astype(f"uint{grid.bits}")
+    return (x / scheme.scale + scheme.zero_point).round().clamp(0, scheme.top).numpy().astype(f"uint{scheme.bits}")
 
 
 @contextlib.contextmanager

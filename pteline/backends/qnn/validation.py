@@ -24,7 +24,7 @@ from pteline.evaluation.checks import no_problems, tensors_match
 from pteline.evaluation.context import WholeContext
 from pteline.evaluation.ladder import LogitsOf, compare, reference_logits
 from pteline.evaluation.measurements import MEASUREMENTS_FILE, TWIN, Answer, Check, FileRun, Measurements
-from pteline.evaluation.metrics import Window, difference, excess_of, snr_db
+from pteline.evaluation.metrics import Window, difference, excess_of, sqnr_db
 from pteline.evaluation.parity import KL_CEILING, Parity
 from pteline.evaluation.reference import read_reference
 from pteline.evaluation.text_check import tokenizer_check
@@ -164,7 +164,7 @@ def _rounding(
     def compare_cache(window: int, layer: int, cache: Cache[Tensor]) -> None:
         (exact := SuppliedCache(Encodings())).keep(layer, cache)
         positions = list(range(len(tokens)))
-        sqnr.extend(snr_db(exact.read(name, positions), supplied.read(name, positions)) for name in exact.names)
+        sqnr.extend(sqnr_db(exact.read(name, positions), supplied.read(name, positions)) for name in exact.names)
 
     unrounded = simulate(simulator_of(spec, quantized, no_rounding), [tokens], on_cache=compare_cache)
     return difference(unrounded(0, slice(None)), simulated).kl, min(sqnr)

@@ -47,12 +47,14 @@ class Xnnpack:
     def encodings(self, recipe: Recipe, spec: ModelSpec, options: TargetOptions) -> Encodings:
         _check_activations(recipe)
         rules = assign_rules(recipe, spec)
-        return cpu_encodings(spec, rules, {part.name: self.grid(part, rule, recipe) for part, rule in rules.items()})
+        return cpu_encodings(spec, rules, {part.name: self.scheme(part, rule, recipe) for part, rule in rules.items()})
 
     def encoder_encodings(self, recipe: Recipe, spec: EncoderSpec, options: TargetOptions) -> Encodings:
         _check_activations(recipe)
-        chosen = {part.name: self.grid(part, rule, recipe) for part, rule in assign_encoder_rules(recipe, spec).items()}
-        return Encodings().with_weights({name: grid for name, grid in chosen.items() if grid})
+        chosen = {
+            part.name: self.scheme(part, rule, recipe) for part, rule in assign_encoder_rules(recipe, spec).items()
+        }
+        return Encodings().with_weights({name: scheme for name, scheme in chosen.items() if scheme})
 
     def encoder_jobs(self, options: TargetOptions, preprocessing: Preprocessing) -> EncoderJobs:
         return EncoderJobs(
@@ -62,7 +64,7 @@ class Xnnpack:
             for_assembly={"preprocessing": preprocessing},
         )
 
-    def grid(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
+    def scheme(self, part: Part, rule: Rule, recipe: Recipe) -> WeightEncoding | None:
         if rule.bits == "float":
             return None
         if rule.bits == 4 and part.shape[1] % 2:
@@ -80,7 +82,7 @@ class Xnnpack:
     def check_options(self, spec: ModelSpec, options: TargetOptions) -> None:
         """Every family runs with any options."""
 
-    def can_run(self, grid: WeightEncoding, options: TargetOptions) -> bool:
+    def can_run(self, scheme: WeightEncoding, options: TargetOptions) -> bool:
         return True
 
     def weight_copies(self, options: TargetOptions) -> int:

@@ -120,5 +120,5 @@ class XnnpackParts(QuantizedParts):
     def activation(self, kind: Activation) -> nn.Module:
         return SigmoidGelu() if kind == "gelu_tanh" else super().activation(kind)
 
-    def quarter_turn(self) -> nn.Module:
+    def rotate_half(self) -> nn.Module:
         return ProductQuarterTurn(self.spec.head_dim)

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from pteline.checkpoint.base_config import BaseConfig
 
 
-class Config(BaseConfig):
+class GemmaConfig(BaseConfig):
     num_key_value_heads: PositiveInt | None = 16
     head_dim: PositiveInt | None = 256
     max_position_embeddings: PositiveInt = 8192

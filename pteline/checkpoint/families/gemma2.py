@@ -8,7 +8,7 @@ from pteline.checkpoint.base_config import LayerTypes
 from pteline.checkpoint.families import gemma
 
 
-class Config(gemma.Config):
+class Gemma2Config(gemma.GemmaConfig):
     num_key_value_heads: PositiveInt | None = 4
     query_pre_attn_scalar: PositiveFloat = 256
     attn_logit_softcapping: PositiveFloat | None = 50.0

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 from pteline.checkpoint.families import gemma2
 
 
-class Config(gemma2.Config):
+class Gemma3TextConfig(gemma2.Gemma2Config):
     default_theta: ClassVar[float] = 1e6
 
     max_position_embeddings: PositiveInt = 131072

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat
 from pteline.checkpoint.families import llama
 
 
-class Config(llama.Config):
+class GraniteConfig(llama.LlamaConfig):
     embedding_multiplier: PositiveFloat = 1.0
     residual_multiplier: PositiveFloat = 1.0
     attention_multiplier: PositiveFloat = 1.0

@@ -5,7 +5,7 @@ from typing import Any
 from pteline.checkpoint.base_config import BaseConfig
 
 
-class Config(BaseConfig):
+class LlamaConfig(BaseConfig):
     attention_bias: bool = False
     mlp_bias: bool = False
 

@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 from pteline.checkpoint.base_config import BaseConfig
 
 
-class Config(BaseConfig):
+class MistralConfig(BaseConfig):
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
     sliding_window: PositiveInt | None = 4096

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from pteline.checkpoint.families import mistral
 
 
-class Config(mistral.Config):
+class Phi3Config(mistral.MistralConfig):
     num_key_value_heads: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 4096
     original_max_position_embeddings: PositiveInt | None = 4096

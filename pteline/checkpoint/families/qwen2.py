@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from pteline.checkpoint.base_config import BaseConfig, LayerTypes
 
 
-class Config(BaseConfig):
+class Qwen2Config(BaseConfig):
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
     use_sliding_window: bool = False

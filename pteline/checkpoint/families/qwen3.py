@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from pteline.checkpoint.families import qwen2
 
 
-class Config(qwen2.Config):
+class Qwen3Config(qwen2.Qwen2Config):
     head_dim: PositiveInt | None = 128
     attention_bias: bool = False
 

@@ -8,7 +8,7 @@ from pteline.checkpoint.base_config import LayerTypes
 from pteline.checkpoint.families import llama
 
 
-class Config(llama.Config):
+class SmolLM3Config(llama.LlamaConfig):
     default_theta: ClassVar[float] = 2e6
 
     num_key_value_heads: PositiveInt | None = 4

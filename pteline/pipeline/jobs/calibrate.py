@@ -1,4 +1,4 @@
-"""calibrate: token windows, how loud the float model's channels are in them, and how sensitive its weights are."""
+"""calibrate: token windows, and the float model's channel statistics and Fisher information on them."""
 
 from pathlib import Path
 
@@ -10,10 +10,10 @@ from pteline.files import link_or_copy
 from pteline.model.decoder import Parts
 from pteline.process.progress import report_progress
 from pteline.quant.devices import WeightsOn, best_device
+from pteline.quant.fisher import FISHER_FILE, measure_fisher
 from pteline.quant.media_tensors import MEDIA_FILE, with_stored_media
-from pteline.quant.methods import SENSITIVITY_TOKENS
+from pteline.quant.methods import FISHER_TOKENS
 from pteline.quant.rotation import RotatedWeights
-from pteline.quant.sensitivity import SENSITIVITY_FILE, measure_sensitivity
 from pteline.quant.smoothing import SmoothedWeights, inner_factors
 from pteline.quant.statistics import STATISTICS_FILE, channel_statistics
 from pteline.quant.windows import (
@@ -25,7 +25,7 @@ from pteline.quant.windows import (
     token_windows,
 )
 
-# Many short openings: a mean needs few tokens, and each first token is a chance to see a loud channel.
+# Many short openings: a mean needs few tokens, and each first token is a chance to see an outlier.
 _OPENINGS, _OPENING_TOKENS = 32, 128
 
 
@@ -51,11 +51,11 @@ def gather_statistics(
         statistics = channel_statistics(spec, weights, openings, lambda done, total: report_progress(done, 4 * total))
         # As quantize will see them.
         parts = Parts(spec, RotatedWeights(spec, SmoothedWeights(weights, inner_factors(statistics)), seed))
-        sensitivity = measure_sensitivity(
+        fisher = measure_fisher(
             parts,
-            text.spread(SENSITIVITY_TOKENS),
+            text.spread(FISHER_TOKENS),
             seed,
             lambda done, total: report_progress(total + 3 * done, 4 * total),
         )
     save_file(statistics, out / STATISTICS_FILE)
-    save_file(sensitivity, out / SENSITIVITY_FILE)
+    save_file(fisher, out / FISHER_FILE)

@@ -6,7 +6,7 @@ from pathlib import Path
 from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
-from pteline.device.orders import SCRIPT_FILE, Prompt, Script
+from pteline.device.orders import SCRIPT_FILE, DevicePrompt, Script
 from pteline.quant.windows import WINDOWS_FILE, Windows
 from pteline.runtime.stock_tokenizer import StockTokenizer
 
@@ -18,8 +18,10 @@ def write_script(out: Path, checkpoint: Checkpoint, prompt_tokens: list[int], co
     stock, ours = StockTokenizer(reference / TOKENIZER_FILE), checkpoint.tokenizer()
     text = " ".join(map(ours.decode, Windows.read(reference / WINDOWS_FILE).windows))
 
-    def cut(words: str, most: int, is_timed: bool) -> Prompt:
-        return Prompt(text=(start := stock.longest_start(words, most)), tokens=stock.encode(start), is_timed=is_timed)
+    def cut(words: str, most: int, is_timed: bool) -> DevicePrompt:
+        return DevicePrompt(
+            text=(start := stock.longest_start(words, most)), tokens=stock.encode(start), is_timed=is_timed
+        )
 
     prompts = [cut(words, context // 4, False) for words in _WARM_UP_PROMPTS]
     prompts += [cut("".join(islice(cycle(text), _CHARACTERS_PER_TOKEN * n)), n, True) for n in prompt_tokens]

@@ -1,4 +1,4 @@
-"""What an error in each weight costs in KL, from one backward pass with one layer in memory at a time.
+"""Fisher information says what an error in each weight costs in KL. One backward pass gives it, a layer at a time.
 
 The gradient is that of tokens which the model draws itself, so its second moment is the curvature of the KL.
 """
@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from pteline.model.decoder import Head, Layer, Parts, embedded
 from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX
-from pteline.quant.gptq import Moments, damped_outputs, mirrored, plus_lower_product, share_left
+from pteline.quant.gptq import Hessian, damped_outputs, mirrored, plus_lower_product, share_left
 
-SENSITIVITY_FILE = "sensitivity.safetensors"
+FISHER_FILE = "sensitivity.safetensors"
 # Suffixes to a part's name.
-ROWS = ".rows"  # the KL of an error of variance 1 in each weight of a row, after feedback
+ROWS = ".rows"  # the KL of an error of variance 1 in each weight of a row, after GPTQ
 FIRST = ".first"  # how many ordinary tokens a window's first is worth; every later one attends to it
 OUTPUTS = ".outputs"  # of queries and keys: the second moment of the gradient, by head
-FREQUENCIES = f"{HEAD}.frequencies"  # how often each token is in doubt
+FREQUENCIES = f"{HEAD}.frequencies"  # the mean of p (1 - p) for each token
 HEAD_INPUTS = f"{HEAD}.inputs"  # the mean of x xᵀ
 EMBEDDING_CURVATURE = f"{EMBEDDING}.curvature"
 
 _UNSEEN_SHARE = 0.2  # other text has other words
-_USUAL_TOKENS = 16384  # feedback is judged at the damping of a default run
+_USUAL_TOKENS = 16384  # GPTQ is judged at the damping of a default run
 
 
 class _ObservedParts(Parts):
@@ -63,7 +63,7 @@ class _ObservedParts(Parts):
     def results(self, tokens: int) -> dict[str, Tensor]:
         results = {}
         shares = {
-            name: share_left(Moments.over(mirrored(sums["inputs"]), _USUAL_TOKENS).damped())
+            name: share_left(Hessian.over(mirrored(sums["inputs"]), _USUAL_TOKENS).damped())
             for name, sums in self.sums.items()
             if "inputs" in sums
         }
@@ -82,7 +82,7 @@ def _first_reader(name: str) -> str:
     return name.replace(".k_proj", ".q_proj").replace(".v_proj", ".q_proj").replace(".up_proj", ".gate_proj")
 
 
-def measure_sensitivity(
+def measure_fisher(
     parts: Parts, windows: list[list[int]], seed: int, on_layer: Callable[[int, int], None]
 ) -> dict[str, Tensor]:
     layers, tokens = parts.spec.num_hidden_layers, sum(map(len, windows))
@@ -107,31 +107,31 @@ def measure_sensitivity(
 
 def _through_head(head: Head, residuals: list[Tensor], seed: int) -> tuple[list[Tensor], dict[str, Tensor]]:
     random, gradients = torch.Generator().manual_seed(seed), list[Tensor]()
-    doubts = moments = residuals[0].new_zeros(())
+    variances = hessian = residuals[0].new_zeros(())
     for x in residuals:
         normed = head.norm(x.requires_grad_())
         logits = head.cap(head.proj(normed))[0]
         chances = logits.detach().softmax(-1)
-        doubts = doubts + (chances * (1 - chances)).sum(0)
-        moments = moments + normed[0].detach().T @ normed[0].detach()
+        variances = variances + (chances * (1 - chances)).sum(0)
+        hessian = hessian + normed[0].detach().T @ normed[0].detach()
         # On the CPU, since a GPU's running sums do not repeat exactly.
         drawn = torch.searchsorted(chances.cpu().cumsum(-1), torch.rand(len(chances), 1, generator=random))
         drawn = drawn.clamp(max=chances.shape[1] - 1).to(x.device)
         gradients += torch.autograd.grad(logits, x, chances.scatter(1, drawn, chances.gather(1, drawn) - 1))
     tokens = sum(x.shape[1] for x in residuals)
-    seen = doubts / tokens
+    seen = variances / tokens
     return gradients, {
         FREQUENCIES: torch.lerp(seen, seen.mean(), _UNSEEN_SHARE),
-        HEAD_INPUTS: moments / tokens,
+        HEAD_INPUTS: hessian / tokens,
     }
 
 
-def table_moments(parts: Parts, sensitivity: dict[str, Tensor]) -> Moments:
-    """The curvature of the KL along a row of the head's table, per unit of the row's frequency."""
-    frequencies, moments = sensitivity[FREQUENCIES], sensitivity[HEAD_INPUTS]
+def table_hessian(parts: Parts, fisher: dict[str, Tensor]) -> Hessian:
+    """Return the curvature of the KL along a row of the head's table, per unit of the row's frequency."""
+    frequencies, hessian = fisher[FREQUENCIES], fisher[HEAD_INPUTS]
     if parts.has(HEAD_MIX):
-        moments = parts.weight(HEAD_MIX) @ moments @ parts.weight(HEAD_MIX).T
+        hessian = parts.weight(HEAD_MIX) @ hessian @ parts.weight(HEAD_MIX).T
     if parts.has(EMBEDDING_MIX):
         mix = parts.weight(EMBEDDING_MIX)
-        moments = moments + sensitivity[EMBEDDING_CURVATURE] / frequencies.sum().clamp(min=1e-20) * (mix.T @ mix)
-    return Moments.over(moments, _USUAL_TOKENS)
+        hessian = hessian + fisher[EMBEDDING_CURVATURE] / frequencies.sum().clamp(min=1e-20) * (mix.T @ mix)
+    return Hessian.over(hessian, _USUAL_TOKENS)

@@ -23,7 +23,7 @@ from pteline.store.shared import SharedStore
 from pteline.store.workspace import Workspace, default_root
 
 
-class Errand(Record):
+class RemoteJob(Record):
     work: Work
     store: str
     settings: dict[str, Any]
@@ -39,7 +39,7 @@ class Done(Record):
     peak_rss_bytes: int
 
 
-def errand_for(request: Request, step: Step, work: Work, artifacts: Artifacts, shared: SharedStore) -> Errand:
+def remote_job_for(request: Request, step: Step, work: Work, artifacts: Artifacts, shared: SharedStore) -> RemoteJob:
     """Also puts its inputs into the store."""
 
     def sent(need: Step) -> ArtifactRecord:
@@ -51,7 +51,7 @@ def errand_for(request: Request, step: Step, work: Work, artifacts: Artifacts, s
     if checkpoint := settings.pop("checkpoint", None):
         shared.push_files({digest: checkpoint.paths[name] for name, digest in checkpoint.files.items()})
     target = next((t for t in request.targets if t.name == step.target and step.stage != "quantize"), None)
-    return Errand(
+    return RemoteJob(
         work=work,
         store=shared.location,
         settings=to_jsonable_python(settings),
@@ -62,14 +62,14 @@ def errand_for(request: Request, step: Step, work: Work, artifacts: Artifacts, s
     )
 
 
-def run_errand(errand: Errand) -> Done:
+def run_remote_job(job: RemoteJob) -> Done:
     """In this machine's own workspace."""
-    workspace, (slots, starter), work = Workspace(default_root()), _machine(), errand.work
-    shared = SharedStore(errand.store, workspace)
+    workspace, (slots, starter), work = Workspace(default_root()), _machine(), job.work
+    shared = SharedStore(job.store, workspace)
     try:
-        _check_versions(errand)
+        _check_versions(job)
         with workspace.in_use():
-            arguments = errand.settings | _inputs(errand, shared, workspace)
+            arguments = job.settings | _inputs(job, shared, workspace)
             with workspace.lock(work.key), slots.take(work.uses_all_cores, work.memory_bytes):
                 stored, logs = workspace.artifacts.find(work.key), workspace.new_log_folder()
                 built = Outcome(stored, True) if stored else build_in_child(work, arguments, workspace, logs, starter)
@@ -90,13 +90,13 @@ def _machine() -> tuple[Slots, WarmStarter]:
     return Slots(available_cores()), WarmStarter()
 
 
-def _inputs(errand: Errand, shared: SharedStore, workspace: Workspace) -> dict[str, Any]:
+def _inputs(job: RemoteJob, shared: SharedStore, workspace: Workspace) -> dict[str, Any]:
     def folder(record: ArtifactRecord) -> Any:
         with workspace.lock(record.key):
             return fetched(shared, record).folder
 
-    inputs = {name: list(map(folder, n)) if isinstance(n, list) else folder(n) for name, n in errand.needs.items()}
-    if checkpoint := errand.checkpoint:
+    inputs = {name: list(map(folder, n)) if isinstance(n, list) else folder(n) for name, n in job.needs.items()}
+    if checkpoint := job.checkpoint:
         copy = folder(ArtifactRecord(key=value_digest(checkpoint.files), files=checkpoint.files))
         paths = {name: copy / name for name in checkpoint.files}
         inputs["checkpoint"] = checkpoint.model_copy(update={"folder": copy, "paths": paths})
@@ -108,9 +108,9 @@ def _versions(work: Work, tools: Mapping[str, str]) -> dict[str, str]:
     return {"pteline's code": code_digest(module)[:12], **library_versions(module), **tools}
 
 
-def _check_versions(errand: Errand) -> None:
-    here = _versions(errand.work, BACKENDS[errand.backend].tool_versions() if errand.backend else {})
-    for name, version in errand.versions.items():
+def _check_versions(job: RemoteJob) -> None:
+    here = _versions(job.work, BACKENDS[job.backend].tool_versions() if job.backend else {})
+    for name, version in job.versions.items():
         if here.get(name) != version:
             raise UnavailableError(
                 f"{name} is {here.get(name)}, and the run's is {version}. Install the same on every machine."

@@ -17,7 +17,7 @@ _DAY_SECONDS = 86400
 
 
 @contextlib.contextmanager
-def parcel(remote: str, files: Mapping[str, Path]) -> Iterator[str]:
+def staged_files(remote: str, files: Mapping[str, Path]) -> Iterator[str]:
     """A place in the store that has these files, by digest, until the block ends. They are not a release yet."""
     objects, folder = objects_at(f"{remote}/.labs"), uuid.uuid4().hex
     try:

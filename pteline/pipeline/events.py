@@ -11,7 +11,7 @@ from pteline.records import Record
 Status = Literal["published", "rejected", "failed"]
 
 
-class Tiding(Record):
+class ReleaseEvent(Record):
     """`rejected` is the fault of the checkpoint or the config, so another try would end alike. `failed` may not."""
 
     name: str
@@ -21,7 +21,7 @@ class Tiding(Record):
     details: dict[str, Any]
 
 
-def tidings_of(execution: Execution, summary: Summary) -> list[Tiding]:
+def events_of(execution: Execution, summary: Summary) -> list[ReleaseEvent]:
     request = execution.request
     origin = {
         "source": request.config.model.source,
@@ -31,7 +31,7 @@ def tidings_of(execution: Execution, summary: Summary) -> list[Tiding]:
     # A checkpoint that changed under the run has not been judged.
     was_disturbed = any(target.error for target in summary.targets.values()) and _has_changed(execution)
     return [
-        Tiding(
+        ReleaseEvent(
             name=summary.name,
             target=name,
             status=_status_of(target),
@@ -44,11 +44,14 @@ def tidings_of(execution: Execution, summary: Summary) -> list[Tiding]:
     ]
 
 
-def tidings_of_refusal(config: Config, targets: list[str], error: PtelineError) -> list[Tiding]:
+def events_of_refusal(config: Config, targets: list[str], error: PtelineError) -> list[ReleaseEvent]:
     """For a run that never began."""
     details = {"source": config.model.source, "cause": error.kind, "message": str(error)}
     status: Status = "rejected" if is_rejection(error) else "failed"
-    return [Tiding(name=config.name, target=name, status=status, details=details) for name in targets or config.targets]
+    return [
+        ReleaseEvent(name=config.name, target=name, status=status, details=details)
+        for name in targets or config.targets
+    ]
 
 
 def is_rejection(error: PtelineError) -> bool:
