@@ -51,4 +51,5 @@ def _send(runner: Any, execution: Execution, job: RemoteJob) -> Done:
     try:
         return Done.model_validate_json(future.result())
     except KilledWorker:
-        raise CrashError(f"{label}: every Dask worker that took it died. See their logs, and run again.") from None
+        message = f"{label}: every Dask worker that took it died. See their logs, and run again."
+        raise CrashError(message, is_passing=True) from None

@@ -1,11 +1,13 @@
 """calibrate, quantize, shard, lower, validate, publish: each step starts as soon as its inputs are there."""
 
+import contextlib
 from typing import Any
 
 from prefect import State, flow
 from prefect.futures import PrefectFuture, as_completed
 from prefect.states import Completed, Failed
 
+from pteline.errors import GateError
 from pteline.flows.cluster import with_cluster
 from pteline.pipeline.events import events_of
 from pteline.pipeline.execution import Execution
@@ -62,9 +64,11 @@ def _submit_all(execution: Execution) -> None:
             future = next(as_completed(list(running)))
             piece = running.pop(future)
             try:
-                future.result()
+                with contextlib.suppress(GateError) if piece.built else contextlib.nullcontext():
+                    future.result()  # a rejection has an outcome too: its verdict and report
+                assert piece.outcome is not None
                 execution.succeed(piece.step, piece.outcome)
-                attach_report(piece)
+                attach_report(execution, piece.step)
             except Exception as error:
                 execution.fail(piece.step, error)
     finally:

@@ -9,6 +9,10 @@ class PtelineError(Exception):
     exit_code = 1
     kind = "error"
 
+    def __init__(self, message: str, is_passing: bool = False) -> None:
+        super().__init__(message)
+        self.is_passing = is_passing  # the same call may well succeed a little later
+
 
 class InputError(PtelineError):
     exit_code = 2
@@ -53,10 +57,10 @@ class LabError(PtelineError):
     kind = "lab"
 
 
-def error_of_kind(kind: str, message: str) -> PtelineError:
+def error_of_kind(kind: str, message: str, is_passing: bool = False) -> PtelineError:
     """Rebuild an error that crossed a process boundary."""
     classes = {cls.kind: cls for cls in PtelineError.__subclasses__()}
-    return classes.get(kind, PtelineError)(message)
+    return classes.get(kind, PtelineError)(message, is_passing)
 
 
 def as_named_error(error: BaseException) -> PtelineError | None:

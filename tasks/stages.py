@@ -8,6 +8,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE, CachePolicy
 from prefect.futures import PrefectFuture
 
+from pteline.errors import GateError
 from pteline.pipeline.building import Outcome
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.recording import record
@@ -27,15 +28,14 @@ class StepRun:
         self.built: Outcome | None = None
 
     @property
-    def outcome(self) -> Outcome:
-        """After the task has completed. A cache hit skips its body, and happens only if the artifact is stored."""
-        if self.built:
-            return self.built
-        assert self.stored is not None
-        return Outcome(self.stored, cached=True)
+    def outcome(self) -> Outcome | None:
+        """A cache hit skips the task's body, and happens only if the artifact is stored."""
+        return self.built or (Outcome(self.stored, cached=True) if self.stored else None)
 
     def run(self) -> str:
-        self.built = Outcome(self.stored, cached=True) if self.stored else self.execution.build(self.step)
+        self.built = self.outcome or self.execution.build(self.step)
+        if reason := self.step.rejection(self.built.artifact):
+            raise GateError(reason)
         return self.built.artifact.digest
 
 
@@ -46,48 +46,59 @@ class ContentKey(CachePolicy):
         return piece.step.key(piece.execution.artifacts)
 
 
-_stage = task(cache_policy=ContentKey(), persist_result=True, result_serializer="json")
+def _is_passing(_task: Any, _run: Any, state: Any) -> bool:
+    return getattr(state.data, "is_passing", False)
+
+
+_stage = task(
+    cache_policy=ContentKey(),
+    persist_result=True,
+    result_serializer="json",
+    retries=2,
+    retry_delay_seconds=[2, 20],
+    retry_condition_fn=_is_passing,
+)
 
 
 @_stage
 def calibrate(piece: StepRun) -> str:
-    """Token windows, the float model's statistics, and reference scores from transformers."""
+    """Cut the text into windows, measure the float model on them, and take reference scores from transformers."""
     return piece.run()
 
 
 @_stage
 def quantize(piece: StepRun) -> str:
-    """Integer weights and the table of encodings."""
+    """Round the weights, and write the table of encodings."""
     return piece.run()
 
 
 @_stage
 def shard(piece: StepRun) -> str:
-    """The weights of one run of layers."""
+    """Cut out the weights of one run of layers."""
     return piece.run()
 
 
 @_stage
 def lower(piece: StepRun) -> str:
-    """One shard's delegates, or the assembled model.pte."""
+    """Compile one shard's delegates, or assemble model.pte."""
     return piece.run()
 
 
 @_stage
 def validate(piece: StepRun) -> str:
-    """The ladder's measurements, or the verdict on them."""
+    """Measure the file, or apply the gates. A rejected file fails this task."""
     return piece.run()
 
 
 @_stage
 def publish(piece: StepRun) -> str:
-    """The bundle, as the latest release."""
+    """Store the bundle as the latest release."""
     return piece.run()
 
 
 @task(name="record", task_run_name="record in DVC", cache_policy=NO_CACHE)
 def record_in_dvc(execution: Execution) -> None:
-    """The bundles, as DVC's outputs."""
+    """Add the bundles to the DVC project."""
     record(execution)
 
 

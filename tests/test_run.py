@@ -13,6 +13,7 @@ import pytest
 from bundles import publish
 from project import STAGES, reused
 from pteline.store.releases import ReleaseStore
+from s3_server import relaying
 from tiny import edit_tensors
 
 
@@ -116,6 +117,9 @@ def test_a_damaged_scale_is_rejected_with_quantize_as_the_cause(published):
     assert (target["status"], target["cause"], target["bundle"]) == ("rejected", "quantize", None)
     assert (target["stages"]["validate"]["status"], target["stages"]["publish"]["status"]) == ("failed", "not run")
     assert "Rejected." in Path(target["report"]).read_text()
+    with closing(sqlite3.connect(published.workspace / "prefect" / "server" / "prefect.db")) as database:
+        failed = database.execute("select name, run_count from task_run where state_name = 'Failed'")
+        assert list(failed) == [("validate cpu gates", 1)]
     assert "Cause: quantize" in published.call("stage", "validate", "pteline.yaml", expect=3).stderr
     published.call("stage", "publish", "pteline.yaml", expect=3)
     assert not (published.workspace / "releases").exists()
@@ -151,3 +155,20 @@ def test_a_release_worse_than_stable_is_held_back_and_may_hold_back_the_rest(pub
     assert [(t["status"], t["cause"]) for t in targets.values()] == [("rejected", "stable"), ("rejected", "held_back")]
     assert (store.find("latest").version, (published.releases.parent / "other").exists()) == (2, False)
     assert published.stage("publish", "--set", "publish.max_kl_increase=0.011")["version"] == 1
+
+
+def test_a_passing_fault_is_retried_and_a_failed_upload_to_the_cache_is_a_warning(published, bucket, s3_endpoint):
+    lost = []
+
+    def fault(method, path, headers):
+        is_first_model = method == "PUT" and path.endswith("/model.pte") and not lost
+        lost.extend([path] * is_first_model)
+        return "lose request" if is_first_model or (method == "PUT" and "/cache/files/" in path) else None
+
+    stores = ("--set", f"publish.remote={bucket.address}", "--set", f"cache.remote={bucket.address}/cache")
+    with relaying(s3_endpoint, fault) as endpoint:
+        target = published.run(*stores, AWS_ENDPOINT_URL=endpoint, AWS_MAX_ATTEMPTS="1")
+    assert (target["status"], len(lost)) == ("published", 1)
+    assert [warning for warning in target["warnings"] if warning.startswith("cache.remote lacks")]
+    with closing(sqlite3.connect(published.workspace / "prefect" / "server" / "prefect.db")) as database:
+        assert list(database.execute("select name from task_run where run_count > 1")) == [("publish cpu",)]

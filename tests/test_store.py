@@ -1,14 +1,10 @@
-import gc
 import json
 import shutil
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from bundles import publish
 from pteline.errors import InputError
-from pteline.pipeline.fingerprint import _imports, _reached, library_versions
 from pteline.store.artifacts import ArtifactStore
 from pteline.store.bundle import open_bundle
 from pteline.store.garbage import collect_garbage
@@ -75,28 +71,3 @@ def test_a_users_own_folder_is_never_cleaned_as_a_workspace(tmp_path):
     with pytest.raises(InputError, match="not a workspace"), Workspace(tmp_path).in_use():
         pass
     assert (tmp_path / "scratch" / "notes").exists()
-
-
-def test_a_key_covers_the_code_and_libraries_of_its_own_job_only():
-    quantize, lower = "pteline.quant.quantizer", "pteline.backends.xnnpack.lowering"
-    assert "pteline.quant.rounding" in _reached(quantize)
-    assert "pteline.backends.xnnpack.delegates" in _reached(lower) - _reached(quantize)
-    assert "executorch" in library_versions(lower).keys() - library_versions(quantize).keys()
-
-
-def test_threads_may_follow_imports_at_once():
-    def follow(depth):
-        return follow(depth - 1) if depth else _imports.__wrapped__("pteline.cli.app", False)
-
-    def let_another_thread_in(*_):
-        time.sleep(0.0005)
-
-    thresholds = gc.get_threshold()
-    gc.callbacks.append(let_another_thread_in)
-    gc.set_threshold(200, 10**6, 10**6)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            assert list(pool.map(follow, range(20))) == [follow(0)] * 20
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.callbacks.remove(let_another_thread_in)

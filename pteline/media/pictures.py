@@ -21,8 +21,6 @@ _LONGEST_EDGE = 4096  # Idefics3's processor goes no higher, whatever its settin
 _QUARTER_TURNS = (5, 6, 7, 8)  # among EXIF's orientations
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 
-Image.MAX_IMAGE_PIXELS = None  # `_opened` has the limit, with a message that names the file
-
 
 def open_picture(path: Path) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent."""
@@ -100,6 +98,7 @@ def _with_longest(size: Size, edge: int) -> Size:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    Image.MAX_IMAGE_PIXELS = None  # the limit is below, with a message that names the file
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:

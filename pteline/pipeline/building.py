@@ -60,7 +60,7 @@ def build_in_child(
         scratch=(scratch,),
         environment={"TMPDIR": str(scratch), **({} if work.uses_all_cores else {"OMP_NUM_THREADS": "1"})},
         starter=starter,
-        imports=slow_imports(work.function.partition(":")[0]),
+        imports=slow_imports(work.function),
     )
     started = time.monotonic()
     finished = run_in_child(call, listener, cancelled)

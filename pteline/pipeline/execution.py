@@ -42,6 +42,7 @@ class Execution:
     # Without a __dict__, Prefect records this parameter by name and does not walk through it.
     __slots__ = (
         "_slots",
+        "cache_warning",
         "cancelled",
         "failures",
         "logs",
@@ -69,6 +70,7 @@ class Execution:
         self.outcomes: dict[Step, Outcome] = {}
         self.failures: dict[Step, PtelineError] = {}
         self.recorded: list[Path] | PtelineError = []  # DVC's files for git, or why there are none
+        self.cache_warning: str | None = None
         self.cancelled = threading.Event()
         self.starter = WarmStarter()
         self.send: Send | None = None  # to a cluster, while the flow has one
@@ -93,10 +95,15 @@ class Execution:
         artifact = self.request.workspace.artifacts.find(step.key(self.artifacts))
         return artifact if artifact and step.still_holds(artifact) else None
 
-    def _share(self, step: Step, artifact: Artifact) -> None:
-        """For one that was built before there was a shared store."""
-        if step.is_shared and (shared := self.request.shared) and not shared.record(artifact.key):
-            shared.push(artifact)
+    def _share(self, step: Step, artifact: Artifact, is_new: bool) -> None:
+        """Upload a result to the shared cache. That is optional, so a failure is a warning and ends the uploads."""
+        if not (step.is_shared and (shared := self.request.shared)) or self.cache_warning:
+            return
+        try:
+            if is_new or not shared.record(artifact.key):
+                shared.push(artifact)
+        except (PtelineError, OSError) as error:
+            self.cache_warning = f"cache.remote lacks {step.label} and later steps, until the next run. {error}"
 
     def build(self, step: Step) -> Outcome:
         """Reuse the step's artifact or make it. If another run is making it, wait for that one."""
@@ -105,7 +112,12 @@ class Execution:
             if artifact := self.stored(step):
                 return Outcome(artifact, cached=True)
             shared = self.request.shared if step.is_shared else None
-            if shared and (record := shared.record(key)) and (artifact := shared.pull(record)):
+            if (
+                shared
+                and not self.cache_warning
+                and (record := shared.record(key))
+                and (artifact := shared.pull(record))
+            ):
                 return Outcome(artifact, cached=True)
             if shared and self.send and not step.stays_here:
                 return self._build_elsewhere(step, self._work(step, key), shared, self.send)
@@ -113,7 +125,7 @@ class Execution:
 
     def succeed(self, step: Step, outcome: Outcome) -> None:
         if outcome.cached:
-            self._share(step, outcome.artifact)
+            self._share(step, outcome.artifact, is_new=False)
         reference = Reference(key=outcome.artifact.key, ingredients=step.ingredients(self.artifacts))
         self.request.workspace.set_reference(reference_name(self.request, step), reference)
         self.outcomes[step] = outcome
@@ -185,8 +197,7 @@ class Execution:
         with contextlib.nullcontext() if step.waiting_seconds else slot:
             self.on_event(Event(step, "running"))
             outcome = build_in_child(work, arguments, workspace, self.logs, self.starter, relay, self.cancelled)
-        if step.is_shared and self.request.shared:
-            self.request.shared.push(outcome.artifact)
+        self._share(step, outcome.artifact, is_new=True)
         return outcome
 
     def _build_elsewhere(self, step: Step, work: Work, shared: SharedStore, send: Send) -> Outcome:

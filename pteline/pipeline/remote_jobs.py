@@ -75,7 +75,7 @@ def run_remote_job(job: RemoteJob) -> Done:
                 built = Outcome(stored, True) if stored else build_in_child(work, arguments, workspace, logs, starter)
             shared.push(built.artifact)
     except PtelineError as error:
-        raise type(error)(f"On the Dask worker {socket.gethostname()}: {error}") from None
+        raise type(error)(f"On the Dask worker {socket.gethostname()}: {error}", error.is_passing) from None
     return Done(files=built.artifact.files, seconds=built.seconds, peak_rss_bytes=built.peak_rss_bytes)
 
 
@@ -104,8 +104,7 @@ def _inputs(job: RemoteJob, shared: SharedStore, workspace: Workspace) -> dict[s
 
 
 def _versions(work: Work, tools: Mapping[str, str]) -> dict[str, str]:
-    module = work.function.partition(":")[0]
-    return {"pteline's code": code_digest(module)[:12], **library_versions(module), **tools}
+    return {"pteline's code": code_digest(work.function)[:12], **library_versions(work.function), **tools}
 
 
 def _check_versions(job: RemoteJob) -> None:

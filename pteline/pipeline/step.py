@@ -59,13 +59,12 @@ class Step:
 
     def ingredients(self, artifacts: Artifacts) -> dict[str, str]:
         """The parts of the key, by name, so that `plan` can say which one changed."""
-        module = self.function.partition(":")[0]
         parts = {name: _content_of(value) for name, value in self.settings.items()}
         for name, need in self.needs.items():
             if all(step in artifacts for step in _as_list(need)):
                 parts[f"{name} input"] = [artifacts[step].digest for step in _as_list(need)]
-        parts["pteline's code"] = [self.function, code_digest(module)]
-        parts |= {f"{name}'s version": version for name, version in library_versions(module).items()}
+        parts["pteline's code"] = [self.function, code_digest(self.function)]
+        parts |= {f"{name}'s version": version for name, version in library_versions(self.function).items()}
         return {name: value_digest(value) for name, value in parts.items()}
 
     def key(self, artifacts: Artifacts) -> str:

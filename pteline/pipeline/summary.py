@@ -105,7 +105,7 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
     files = {name: artifact.folder / name for artifact in artifacts for name in artifact.files}
     verdict = Verdict.read(files[VERDICT_FILE]) if VERDICT_FILE in files else None
     store, warnings = target.releases, list(verdict.warnings) if verdict else execution.request.warnings(target)
-    warnings += execution.request.skip_warnings
+    warnings += [*execution.request.skip_warnings, *filter(None, [execution.cache_warning])]
     release = Receipt.read(files[RECEIPT_FILE]) if RECEIPT_FILE in files else None
     bundle = (store.folder or files[RECEIPT_FILE].parent) / release.folder_name if release else None
     if release and not release.is_latest:

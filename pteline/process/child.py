@@ -113,7 +113,7 @@ def _messages(call: Call, pipe: int, cancelled: threading.Event, leaders: list[i
             continue  # a blank line, or one that a kill cut short
         if "error" in message:
             text = message["error"] if message["expected"] else f"{message['error']} (see {call.log})"
-            raise error_of_kind(message["kind"], f"{call.label}: {text}")
+            raise error_of_kind(message["kind"], f"{call.label}: {text}", message["passing"])
         finished = finished or "result" in message
         if "exit" in message and not finished:
             raise _death(call, message["exit"], message["peak_rss_bytes"])

@@ -67,7 +67,7 @@ def serve(request: bytes) -> NoReturn:
         failure = named or PtelineError(f"{type(error).__name__}: {first_line}")
         with contextlib.suppress(OSError):
             traceback.print_exc()
-        send({"error": str(failure), "kind": failure.kind, "expected": named is not None})
+        send({"error": str(failure), "kind": failure.kind, "expected": bool(named), "passing": failure.is_passing})
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

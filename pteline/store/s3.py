@@ -143,11 +143,13 @@ class S3Objects:
                 raise UnreachableError(f"{self.address} refused these credentials ({code}). {setup}") from None
             if code == "NotImplemented" and error.operation_name == "PutObject":
                 raise _unconditional(self.address, "If-Match and If-None-Match") from None
-            raise PtelineError(f"{self.address} answered {error.operation_name} with {code}. Run again.") from None
+            message = f"{self.address} answered {error.operation_name} with {code}. Run again."
+            raise PtelineError(message, is_passing=True) from None
         except (exceptions.ConnectionError, exceptions.HTTPClientError, Boto3Error, RetriesExceededError) as error:
             raise PtelineError(
                 f"{self.address} does not answer ({type(error).__name__}). Check the network and AWS_ENDPOINT_URL, "
-                "and run again; nothing is lost."
+                "and run again; nothing is lost.",
+                is_passing=type(error) is not exceptions.HTTPClientError,  # silence has been waited out already
             ) from None
         except (exceptions.BotoCoreError, ValueError) as error:
             raise UnreachableError(f"{self.address} cannot be used ({type(error).__name__}). {setup}") from None
