@@ -289,7 +289,7 @@ def test_the_digest_follows_content_and_not_place(tmp_path):
     edit_tensors(tmp_path / "here/base" / WEIGHTS, lambda tensors: tensors[UP][0, 0].add_(1e-6))
     assert len({original.digest, read(tmp_path / "moved").digest, read(tmp_path / "here").digest}) == 3
     with pytest.raises(InputError, match=r"model\.safetensors changed during the run"):
-        original.check_unchanged()
+        original.watch.check()
 
 
 def test_a_tied_table_that_a_pickle_holds_twice_stays_tied(tmp_path):
