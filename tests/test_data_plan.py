@@ -1,5 +1,7 @@
 """What `plan` says about the data, and what it refuses before the long work."""
 
+import re
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -72,11 +74,17 @@ LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{%
         ("tools", LOOP.replace("BODY", "{{ 'words ' * (b + 9999) }}")),
         ("messages[0].content == 'Is it cold in Oslo?'", "{{ messages[0].content * 10**9 }}"),
         ("true", "{{ 'words ' * 10**6 }}"),
+        ("true", "{{ 9 ** (9**9) > 0 }}"),
     ],
 )
 def test_a_template_that_loops_or_floods_is_refused(when, runaway, project):
-    with pytest.raises(InputError, match=r"template (needs more than|writes [\d,]+ characters)"):
-        request_with(project, "a.jsonl", [{"messages": MESSAGES}], f"{{% if {when} %}}{runaway}{{% endif %}}{TEMPLATE}")
+    request_with(project, "a.jsonl", [{"messages": MESSAGES}])
+    (project.folder / "checkpoint" / "chat_template.jinja").write_text(
+        f"{{% if {when} %}}{runaway}{{% endif %}}{TEMPLATE}"
+    )
+    # Not in this process, where OpenVINO may have left a freed stack for signals.
+    error = project.json("plan", "pteline.yaml", "--set", "calibration.data=a.jsonl", expect=2)["error"]
+    assert re.search(r"template (needs more than|writes [\d,]+ characters)", error["message"])
 
 
 def test_estimates_follow_the_text_and_a_run_that_cannot_fit_is_refused(project, monkeypatch):

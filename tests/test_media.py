@@ -148,9 +148,9 @@ def test_rows_name_their_files_in_any_usual_form(tmp_path):
         {"text": "No picture."},
     ]
     (path := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    text, samples = read_data([str(path)], "calibration", "image")
-    assert text.samples == ["No picture."]
-    assert [(sample.messages[0]["content"], sample.files) for sample in samples] == [
+    data = read_data([str(path)], "calibration", medium="image")
+    assert data.text.samples == ["No picture."]
+    assert [(sample.messages[0]["content"], sample.files) for sample in data.media] == [
         (content, [str(tmp_path / name)])
         for content, name in (("<image>What?", "a.png"), ("Why?", "b.png"), ("See <image>", "c.png"))
     ]

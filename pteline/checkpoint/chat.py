@@ -68,7 +68,7 @@ def filling(now: datetime) -> Iterator[None]:
                 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MOST_BYTES, limits[1]))
                 stack.callback(resource.setrlimit, resource.RLIMIT_AS, limits)
             stack.callback(signal.signal, signal.SIGPROF, signal.signal(signal.SIGPROF, expire))
-            signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS, 0.5)  # again, in case a finalizer swallows it
             stack.callback(signal.setitimer, signal.ITIMER_PROF, 0)
         try:
             yield
