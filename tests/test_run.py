@@ -33,12 +33,12 @@ def test_the_bundle_holds_what_its_manifest_says(first_run):
     names = ["chat_template.jinja", "model.pte", "report.html", "tokenizer.json", "tokenizer_config.json"]
     assert manifest["files"] == {name: hashlib.sha256((bundle / name).read_bytes()).hexdigest() for name in names}
     assert manifest["format_version"] == 1
-    assert manifest["config"]["targets"]["cpu"]["max_kl"] == 0.5
+    assert manifest["config"]["targets"]["cpu"]["max_kl"] == 0.3
     assert manifest["versions"]["executorch"].startswith(manifest["runner"]["release"])
     rungs = {rung["name"]: rung for rung in manifest["measurements"]["rungs"]}
     assert rungs["device"]["status"] == "not run"
-    assert 0.01 < rungs["host"]["score"]["kl"] < 0.5
-    assert "35 tokens in 3 prefill calls" in (bundle / "report.html").read_text()
+    assert 0.01 < rungs["host"]["score"]["kl"] < 0.3
+    assert "in prefill at the end of the context, over 11 positions up to 62" in (bundle / "report.html").read_text()
 
 
 def test_prefect_recorded_every_step_in_the_workspace(published):
@@ -46,7 +46,7 @@ def test_prefect_recorded_every_step_in_the_workspace(published):
         tasks = dict(database.execute("select name, state_name from task_run"))
         assert list(database.execute("select state_name from flow_run")) == [("Completed",)]
     assert {name.split()[0] for name in tasks} == set(STAGES)
-    assert (tasks["lower cpu part-2"], len(tasks), set(tasks.values())) == ("Completed", 11, {"Completed"})
+    assert (tasks["lower cpu part-2"], len(tasks), set(tasks.values())) == ("Completed", 12, {"Completed"})
 
 
 def test_a_run_after_moving_and_touching_the_checkpoint_reuses_every_stage(published):
@@ -56,7 +56,7 @@ def test_a_run_after_moving_and_touching_the_checkpoint_reuses_every_stage(publi
     assert reused(published.run("--set", "model.source=moved here")) == STAGES
     assert len(list(published.releases.glob("0*"))) == 1
     with closing(sqlite3.connect(published.workspace / "prefect" / "server" / "prefect.db")) as database:
-        assert list(database.execute("select count(*) from task_run where state_name = 'Cached'")) == [(11,)]
+        assert list(database.execute("select count(*) from task_run where state_name = 'Cached'")) == [(12,)]
 
 
 def test_one_changed_weight_reruns_all(published):
@@ -77,8 +77,8 @@ def test_another_context_reuses_the_stages_before_lower_and_gc_frees_the_old(pub
     assert (reused(target), target["version"]) == (["calibrate", "quantize", "shard"], 2)
     report = Path(target["report"]).read_text()
     assert "Since version 1" in report and "What differs: max_seq_len: 64 → 96." in report
-    assert published.json("gc", "--dry-run")["removed_artifacts"] == 4
-    assert published.json("gc")["removed_artifacts"] == 4
+    assert published.json("gc", "--dry-run")["removed_artifacts"] == 5
+    assert published.json("gc")["removed_artifacts"] == 5
     assert reused(published.plan(*longer)) == STAGES
     assert published.json("gc", "--all")["kept_artifacts"] == 0
     assert len(list(published.releases.glob("*/model.pte"))) == 2

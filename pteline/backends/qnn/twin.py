@@ -25,6 +25,7 @@ _PIECE = 32  # sharing interleaves some tables of block scales in pieces of this
 # A description repeats itself, or looks like weights, only for a few blocks at a time.
 _TWICE_RUN, _DENSE_RUN, _RUN_EDGE = 32, 8, 2
 _DISTINCT_IN_WEIGHTS, _DISTINCT_IN_SCALES = 60, 8
+_MOST_ZEROS = 80  # a sparse record with their size follows each graph's constants, and sharing changes it
 _BLOCKS_AT_ONCE = 1 << 16
 _FACTORS = numpy.random.default_rng(0).integers(2**63, size=_BLOCK // 8, dtype=numpy.uint64) * 2 + 1
 
@@ -78,7 +79,8 @@ def _constant_blocks(binary: Array) -> Array:
     distinct = numpy.concatenate(
         [1 + (numpy.diff(numpy.sort(part, kind="stable")) > 0).sum(1) for part in _blocks(binary)]
     )
-    twice = _inside_runs(counts[inverse] > 1, _TWICE_RUN) & (distinct >= _DISTINCT_IN_SCALES)
+    is_filled = numpy.concatenate([(part == 0).sum(1) <= _MOST_ZEROS for part in _blocks(binary)])
+    twice = _inside_runs(counts[inverse] > 1, _TWICE_RUN) & (distinct >= _DISTINCT_IN_SCALES) & is_filled
     return twice | _inside_runs(distinct >= _DISTINCT_IN_WEIGHTS, _DENSE_RUN)
 
 
