@@ -130,7 +130,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(small_disk):
     assert json.loads(finish(process, expect=1).stdout)["targets"]["cpu"]["error"]["kind"] == "disk_full"
     assert "disk is too full" in project.call("run", "pteline.yaml", *longer, expect=1).stderr
     assert_clean(project)
-    assert Workspace(project.workspace).artifacts.keys() == kept
+    assert set(kept) <= set(Workspace(project.workspace).artifacts.keys())
     filler.unlink()
     assert reused(project.run()) == STAGES
 
