@@ -58,9 +58,9 @@ def test_a_manifest_from_a_newer_release_says_so(tmp_path):
 def test_gc_removes_nothing_while_a_run_is_live(tmp_path):
     workspace = Workspace(tmp_path / "w")
     with workspace.in_use():
-        commit(workspace.artifacts, "key", tmp_path / "staged")
+        commit(workspace.artifacts, key := "a" * 64, tmp_path / "staged")
         assert collect_garbage(workspace, everything=True, dry_run=False).in_use
-        assert workspace.artifacts.find("key")
+        assert workspace.artifacts.find(key)
     assert collect_garbage(workspace, everything=False, dry_run=False).removed_artifacts == 1
 
 

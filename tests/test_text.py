@@ -1,6 +1,7 @@
 import pytest
 
 from pteline.checkpoint.reader import read_checkpoint
+from pteline.data.rows import Chat
 from pteline.data.samples import text_source
 from pteline.errors import InputError
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
@@ -12,7 +13,7 @@ CHAT = [{"role": "user", "content": "Wie geht's?"}, {"role": "assistant", "conte
 
 def test_chat_goes_through_the_models_template(checkpoint):
     tokenizer = read_checkpoint(checkpoint).tokenizer()
-    (window,) = token_windows([CHAT], tokenizer, 512, 1024)
+    (window,) = token_windows([Chat(messages=CHAT)], tokenizer, 512, 1024)
     assert window == tokenizer.encode("<s>user\nWie geht's?</s>\n<s>assistant\nTrès bien.\u2028Merci.</s>\n")
 
 
@@ -32,7 +33,7 @@ def test_too_little_text_is_refused_before_any_work(project):
 def test_the_built_in_texts_share_no_phrase():
     def phrases(purpose):
         samples = text_source([], purpose).samples
-        texts = [s if isinstance(s, str) else " ".join(message["content"] for message in s) for s in samples]
+        texts = [s if isinstance(s, str) else " ".join(message["content"] for message in s.messages) for s in samples]
         return {tuple(words[i : i + 6]) for words in map(str.split, texts) for i in range(len(words) - 5)}
 
     assert len(phrases("validation")) > 1000
