@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import io
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -128,7 +129,7 @@ def _hub_files(location: str, purpose: str) -> list[DataFile]:
     @contextlib.contextmanager
     def opened(name: str) -> Iterator[IO[bytes]]:
         with asking(), hub.open(name, "rb", block_size=_HUB_BLOCK_BYTES) as file:
-            yield file
+            yield io.BufferedReader(file)  # its own `readline` takes no limit
 
     with asking():
         hub.resolve_path(root)  # listing takes a data set that it cannot see for an empty one
