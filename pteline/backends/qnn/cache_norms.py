@@ -2,7 +2,7 @@
 
 The first token is an attention sink (Xiao et al., 2023): most heads give it most of their weight. Its keys and values
 are several times smaller than other tokens', so a plain range keeps only two or three bits of them, and the error
-enters every later token alike. They hardly depend on the text, so the cache holds each token's distance from them.
+enters every later token alike. They hardly depend on the text, so the cache can hold each token's distance from them.
 """
 
 from collections import defaultdict
