@@ -1,5 +1,7 @@
 PYTHON ?= python3
 CONFIG := configs/smollm2-135m.yaml
+# More workers than a small machine has cores, since many tests wait for servers.
+IN_PARALLEL := --numprocesses 3 --dist worksteal
 # Every step is a new process, which would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -21,10 +23,10 @@ demo: setup
 		--prompt "Explain in two sentences why the sky is blue." --max-new-tokens 80
 
 test: setup
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	.venv/bin/pytest $(IN_PARALLEL)
 
 test-all: setup
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not real"
+	.venv/bin/pytest $(IN_PARALLEL) -m "not real"
 
 test-real: setup
 	.venv/bin/pytest -m real

@@ -1,49 +1,48 @@
 # pteline's six stages, for `dvc repro`. They share the content store with `pteline run`; outputs/ holds copies.
 stages:
-  calibrate:
-    cmd: pteline stage calibrate configs/smollm2-135m.yaml --out outputs
-    # DVC cannot see the hub, pteline's code or library versions. This stage puts them in the fingerprint on every
-    # repro, which takes seconds when nothing has changed.
-    always_changed: true
+  # Writes what each stage uses of the config, so that a stage runs again only when its own keys change.
+  plan:
+    cmd: pteline plan configs/smollm2-135m.yaml --out outputs
+    always_changed: true  # DVC cannot see where the checkpoint or the data comes from
     params:
       - configs/smollm2-135m.yaml:
     outs:
+      - outputs/keys:
+          cache: false
+  calibrate:
+    cmd: pteline stage calibrate configs/smollm2-135m.yaml --out outputs
+    deps:
+      - outputs/keys/calibrate.json
+    outs:
       - outputs/calibrate
-      - outputs/fingerprint.json
   quantize:
     cmd: pteline stage quantize configs/smollm2-135m.yaml --out outputs
     deps:
-      - outputs/fingerprint.json
-      - outputs/calibrate
-    params:
-      - configs/smollm2-135m.yaml:
+      - outputs/keys/quantize.json
+      - outputs/calibrate/statistics
     outs:
       - outputs/quantize
   shard:
     cmd: pteline stage shard configs/smollm2-135m.yaml --out outputs
     deps:
-      - outputs/fingerprint.json
+      - outputs/keys/shard.json
       - outputs/quantize
-    params:
-      - configs/smollm2-135m.yaml:
     outs:
       - outputs/shard
   lower:
     cmd: pteline stage lower configs/smollm2-135m.yaml --out outputs
     deps:
-      - outputs/fingerprint.json
+      - outputs/keys/lower.json
+      - outputs/quantize
       - outputs/shard
-    params:
-      - configs/smollm2-135m.yaml:
     outs:
       - outputs/lower
   validate:
     cmd: pteline stage validate configs/smollm2-135m.yaml --out outputs
     deps:
-      - outputs/fingerprint.json
+      - outputs/keys/validate.json
+      - outputs/calibrate
       - outputs/lower
-    params:
-      - configs/smollm2-135m.yaml:
     outs:
       - outputs/validate
     metrics:
@@ -56,7 +55,7 @@ stages:
   publish:
     cmd: pteline stage publish configs/smollm2-135m.yaml --out outputs
     deps:
-      - outputs/fingerprint.json
+      - outputs/keys/publish.json
       - outputs/validate
     params:
       - configs/smollm2-135m.yaml:

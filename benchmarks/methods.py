@@ -5,19 +5,17 @@ import json
 import time
 from pathlib import Path
 
-import torch
-
 from measuring import CONFIG, MODEL, new_folder_parser, parsed
 from pteline.config import load_config
-from pteline.evaluation.ladder import compare, logits_of
-from pteline.evaluation.subject import float_logits
+from pteline.evaluation.logits import GraphLogits, ReferenceLogits, compare
 from pteline.evaluation.yardstick import yardstick_windows
-from pteline.model.spec import EMBEDDING_MIX, HEAD_COMMON, HEAD_MIX
-from pteline.pipeline.jobs.calibrate import gather_statistics
-from pteline.pipeline.request import prepare
-from pteline.quant.methods import TOKENS
+from pteline.model.graphs import graph_of
+from pteline.quant.calibration import gather_statistics
+from pteline.quant.effort import TOKENS
+from pteline.quant.forms import EMBEDDING_MIX, HEAD_COMMON, HEAD_MIX
 from pteline.quant.quantizer import quantize
-from pteline.quant.simulation import SimulatedParts
+from pteline.quant.simulation import QuantizedModel, RoundingOperators
+from pteline.request.resolving import prepare
 from pteline.store.workspace import Workspace
 
 _WINDOW_TOKENS = 512
@@ -66,7 +64,8 @@ def main() -> None:
     for path, count in ((given.text, 16), (Path(argparse.__file__), 6)):
         tokens = checkpoint.tokenizer().encode(path.read_text(encoding="utf-8")[:200_000])
         windows = yardstick_windows(tokens, _WINDOW_TOKENS, count)
-        exams.append((windows, float_logits(checkpoint, windows)))
+        exams.append(windows)
+    expected = ReferenceLogits(checkpoint)
     (statistics := given.folder / "statistics").mkdir()
     gather_statistics(statistics, checkpoint, request.calibration, TOKENS["best"])
 
@@ -77,11 +76,11 @@ def main() -> None:
         (out := given.folder / name).mkdir()
         started = time.process_time()
         quantize(out, checkpoint, encodings, methods, statistics)
-        seconds, parts = time.process_time() - started, SimulatedParts(checkpoint.spec, out)
-        with torch.no_grad():
-            scores = [compare(expected, logits_of(parts, None, windows), windows) for windows, expected in exams]
+        seconds, ours = time.process_time() - started, GraphLogits(RoundingOperators(QuantizedModel(out)))
+        ours.prepare(window for windows in exams for window in windows)
+        scores = [compare(expected, ours, windows) for windows in exams]
         losses = " | ".join(f"{score.kl:.3f} ± {score.kl_standard_error:.3f}" for score in scores)
-        size = budget.file_bytes(checkpoint.spec, encodings) / 1e6
+        size = budget.file_bytes(graph_of(checkpoint.spec), encodings) / 1e6
         print(f"| {name} | {size:.1f} | {losses} | {seconds:.0f} |", flush=True)
 
 

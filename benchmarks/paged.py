@@ -6,8 +6,8 @@ from pathlib import Path
 
 from measuring import CONFIG, MODEL, PTELINE, cost_of, new_folder_parser, parsed, report
 from pteline.backends.openvino.genai import greedy_tokens, open_pipeline
-from pteline.checkpoint.reader import read_checkpoint
 from pteline.checkpoint.source import fetch
+from pteline.model.reader import read_checkpoint
 from pteline.runtime.batching import Batcher
 from pteline.runtime.generation import Sampling
 from pteline.runtime.session import open_session

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from measuring import CONFIG, PTELINE, cost_of, new_folder_parser, parsed, report
+from pteline.cache.step import STAGES
 from pteline.checkpoint.source import fetch
-from pteline.pipeline.step import STAGES
 
 
 class StageCosts:

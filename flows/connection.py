@@ -13,9 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pteline.deferred import deferred_imports
 from pteline.errors import InputError, PtelineError
 from pteline.process.child import Call, start_child
 from pteline.store.workspace import Workspace
+
+with deferred_imports():
+    from pteline.flows.server import serve
 
 PASSWORD_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
 _START_SECONDS = 300
@@ -56,7 +60,7 @@ def connected(
     if not is_joining:
         for name in [name for name in os.environ if name.startswith("PREFECT_")]:
             del os.environ[name]  # they describe some other server, and its database
-    os.environ.update(_NO_ANALYTICS, PREFECT_LOCAL_STORAGE_PATH=str(workspace.prefect_results))
+    os.environ.update(_NO_ANALYTICS, PREFECT_LOCAL_STORAGE_PATH=str(workspace.prefect / "results"))
     if is_joining:
         _check_reachable()
         yield
@@ -87,16 +91,13 @@ def _own_server(workspace: Workspace, logs: Path, ui: Address | None, meanwhile:
     for name in ("NO_PROXY", "no_proxy"):
         os.environ[name] = ",".join(filter(None, [os.environ.get(name), host]))
     arguments = {"host": address.host, "port": address.port, "with_ui": bool(ui)}
-    call = Call(
-        "Prefect's server", "pteline.flows.server:serve", arguments, logs / "prefect-server.log", _START_SECONDS
-    )
+    call = Call("Prefect's server", serve, arguments, logs / "prefect-server.log", _START_SECONDS)
     with contextlib.ExitStack() as stack:
         with workspace.lock("prefect"):  # two servers must not create the database at once
             started = home / "started"
             # SQLite cannot resume a first start that was cut off. All that is lost here is Prefect's own history.
             if not started.exists() or _is_damaged(home / "prefect.db"):
-                for folder in (home, workspace.prefect_results):
-                    shutil.rmtree(folder, ignore_errors=True)
+                shutil.rmtree(home, ignore_errors=True)
             home.mkdir(parents=True, exist_ok=True)
             messages = stack.enter_context(start_child(call))
             try:

@@ -1,22 +1,34 @@
-"""calibrate, quantize, shard, lower, validate, publish: each step starts as soon as its inputs are there."""
+"""calibrate → quantize → shard → lower → validate → publish. Prefect starts each task once its inputs are there."""
 
-import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from prefect import State, flow
-from prefect.futures import PrefectFuture, as_completed
+from prefect.futures import PrefectFuture
 from prefect.states import Completed, Failed
 
-from pteline.errors import GateError
-from pteline.flows.cluster import with_cluster
+from pteline.cache.step import Result
+from pteline.flows.submitting import Submit, submitting
 from pteline.pipeline.events import events_of
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.recording import is_to_record
-from pteline.pipeline.step import Step
 from pteline.pipeline.summary import summarize
-from pteline.tasks.artifacts import attach_figures, attach_report
+from pteline.request.resolving import Request, Target
+from pteline.stages.calibrate import FloatScores
+from pteline.stages.devices import chosen
+from pteline.stages.lower import Lowered
+from pteline.stages.quantize import Quantized
+from pteline.stages.shard import Sharded
+from pteline.stages.validate import Validated
+from pteline.tasks.artifacts import attach_figures
+from pteline.tasks.calibrate import calibrate, take_reference
 from pteline.tasks.events import announce
-from pteline.tasks.stages import StepRun, record_in_dvc, submit
+from pteline.tasks.lower import assemble, choose, lower_shard
+from pteline.tasks.publish import publish
+from pteline.tasks.quantize import quantize
+from pteline.tasks.record import record_in_dvc
+from pteline.tasks.shard import shard
+from pteline.tasks.validate import validate
 
 EXPORT_FLOW = "pteline-export"
 
@@ -27,10 +39,45 @@ def export(name: str, execution: Execution) -> State[Any]:
 
 
 def carry_out(execution: Execution) -> State[Any]:
-    """The body of an export. It leaves each step's outcome in `execution`."""
-    run_steps(execution)
+    """Run an export. A task that fails stops only those that need it."""
+    with submitting(execution) as submit:
+        files = validated_files(submit, execution.request)
+        together = list(files) if execution.request.config.publish.all_or_nothing else []
+        for target, validated in together or files:
+            submit(publish, target, validated, wait_for=[other for _, other in together])
     if is_to_record(execution):
         record_in_dvc(execution)
+    return _ending(execution)
+
+
+def validated_files(submit: Submit, request: Request) -> Iterator[tuple[Target, PrefectFuture[Validated]]]:
+    if not (targets := request.buildable):
+        return
+    calibration, reference = submit(calibrate), submit(take_reference)
+    weights = [(target, submit(quantize, target, calibration)) for target in targets]
+    for target, quantized in sorted(weights, key=lambda each: bool(each[0].candidates)):
+        if choice := tuning(submit, target, quantized, reference):
+            choice.wait()  # it decides how many shards there are
+            target = chosen(target, choice.result() if choice.state.is_completed() else None)
+        sharded = submit(shard, target, quantized, wait_for=[choice])
+        file, twin = lower(submit, target, sharded), target.twin and lower(submit, target.twin, sharded)
+        yield target, submit(validate, target, reference, file, twin, choice)
+
+
+def lower(submit: Submit, target: Target, sharded: PrefectFuture[Sharded]) -> PrefectFuture[Lowered]:
+    parts = [submit(lower_shard, target, sharded, number) for number, _ in enumerate(target.shards, start=1)]
+    return submit(assemble, target, sharded, parts)
+
+
+def tuning(
+    submit: Submit, target: Target, quantized: PrefectFuture[Quantized], reference: PrefectFuture[FloatScores]
+) -> PrefectFuture[Result] | None:
+    """Build each candidate of a target that has some, and let a device choose."""
+    files = [lower(submit, candidate, submit(shard, candidate, quantized)) for candidate in target.candidates]
+    return submit(choose, target, reference, files) if files else None
+
+
+def _ending(execution: Execution) -> State[Any]:
     summary = summarize(execution)
     attach_figures(summary)
     announce(events_of(execution, summary))
@@ -41,35 +88,3 @@ def carry_out(execution: Execution) -> State[Any]:
         return Completed(message=f"Published {', '.join(f'{name} as version {t.version}' for name, t in targets)}.")
     is_rejected = {target.status for _, target in targets} - {"published"} == {"rejected"}
     return Failed(name="Rejected" if is_rejected else "Failed", message=" ".join(problems))
-
-
-def run_steps(execution: Execution) -> None:
-    """A step that fails stops only the steps that need it."""
-    with with_cluster(execution):
-        _submit_all(execution)
-
-
-def _submit_all(execution: Execution) -> None:
-    futures: dict[Step, PrefectFuture[str]] = {}
-    running: dict[PrefectFuture[str], StepRun] = {}
-    try:
-        while True:
-            for step in execution.ready():
-                if step not in futures:
-                    piece = StepRun(execution, step)
-                    futures[step] = submit(piece, after=[futures[parent] for parent in execution.parents_of(step)])
-                    running[futures[step]] = piece
-            if not running:
-                break
-            future = next(as_completed(list(running)))
-            piece = running.pop(future)
-            try:
-                with contextlib.suppress(GateError) if piece.built else contextlib.nullcontext():
-                    future.result()  # a rejection has an outcome too: its verdict and report
-                assert piece.outcome is not None
-                execution.succeed(piece.step, piece.outcome)
-                attach_report(execution, piece.step)
-            except Exception as error:
-                execution.fail(piece.step, error)
-    finally:
-        execution.cancelled.set()  # on an interrupt, Prefect would otherwise wait for the children

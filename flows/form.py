@@ -10,15 +10,16 @@ from prefect import State, flow, get_run_logger
 from prefect.states import Failed
 from pydantic import Field
 
+from pteline.cache.slots import available_cores
 from pteline.config import Config, load_config
 from pteline.errors import PtelineError
+from pteline.flows.dispatch import dispatch
 from pteline.flows.export import EXPORT_FLOW, carry_out
 from pteline.pipeline.events import events_of_refusal, is_rejection
 from pteline.pipeline.execution import Execution, executing
 from pteline.pipeline.planning import check_room
-from pteline.pipeline.request import Request, prepare
-from pteline.pipeline.slots import available_cores
-from pteline.quant.methods import Effort
+from pteline.quant.effort import Effort
+from pteline.request.resolving import Request, prepare
 from pteline.store.workspace import Workspace, default_root
 from pteline.tasks.events import announce
 
@@ -64,6 +65,6 @@ def refused(config: Config, targets: list[str], error: PtelineError) -> State[An
 
 @contextlib.contextmanager
 def running(request: Request) -> Iterator[Execution]:
-    with executing(request, available_cores(), lambda event: None) as execution:
+    with executing(request, available_cores(), lambda event: None, dispatch) as execution:
         get_run_logger().info("Each step's log is in %s.", execution.logs)
         yield execution

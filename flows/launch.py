@@ -2,23 +2,24 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from functools import partial
-from importlib import import_module
-from typing import Any, Literal
+from pkgutil import resolve_name
+from typing import Any
 
+from pteline.deferred import address_of
 from pteline.flows.connection import connected
 from pteline.pipeline.execution import Execution
 
 _RECORDING_SECONDS = 15
 
 
-def launch(name: Literal["export", "tune"], execution: Execution) -> None:
-    load = partial(import_module, f"pteline.flows.{name}")
-    with connected(execution.request.workspace, execution.logs, meanwhile=load):
-        state = getattr(load(), name)(execution.request.config.name, execution, return_state=True)
-        tasks = len(execution.outcomes.keys() | execution.failures.keys()) + bool(execution.recorded)
-        _await_recording(state.state_details.flow_run_id, tasks)
-        if execution.ready():
+def launch(flow: Callable[..., Any], execution: Execution) -> None:
+    """`flow` is deferred."""
+    with connected(execution.request.workspace, execution.logs, meanwhile=partial(resolve_name, address_of(flow))):
+        state = flow(execution.request.config.name, execution, return_state=True)
+        _await_recording(state.state_details.flow_run_id, (execution.ended_tasks or 0) + bool(execution.recorded))
+        if execution.ended_tasks is None:
             state.result()  # the flow itself broke
 
 

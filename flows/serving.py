@@ -10,11 +10,15 @@ from pathlib import Path
 
 import psutil
 
+from pteline.deferred import deferred_imports
 from pteline.errors import InputError, PtelineError
 from pteline.flows.connection import PASSWORD_VARIABLE, Address, connected, has_server
 from pteline.flows.server import LOOPBACK_NAMES
 from pteline.process.child import Call, start_child
 from pteline.store.workspace import Workspace
+
+with deferred_imports():
+    from pteline.flows.deployments import run_deployments
 
 _STOP_SECONDS = 20
 
@@ -35,7 +39,7 @@ def serve(
     environment = {"PTELINE_WORKSPACE": str(workspace.root), "PYTHONSAFEPATH": "1"}
     call = Call(
         "The runner",
-        "pteline.flows.deployments:run_deployments",
+        run_deployments,
         arguments,
         logs / "runs.log",
         math.inf,

@@ -6,14 +6,19 @@ from prefect import State, flow
 from prefect.states import Completed, Failed
 
 from pteline.device.tuning import TUNING_FILE, Tuning
-from pteline.flows.export import run_steps
+from pteline.flows.export import tuning
+from pteline.flows.submitting import submitting
 from pteline.pipeline.execution import Execution
+from pteline.tasks.calibrate import calibrate, take_reference
+from pteline.tasks.quantize import quantize
 
 
 @flow(name="pteline-tune", flow_run_name="{name}", validate_parameters=False, persist_result=False)
 def tune(name: str, execution: Execution) -> State[Any]:
-    run_steps(execution)
-    if execution.failures:
+    (target,) = execution.request.targets
+    with submitting(execution) as submit:
+        choice = tuning(submit, target, submit(quantize, target, submit(calibrate)), submit(take_reference))
+    if execution.failures or not choice:
         return Failed(message=" ".join(map(str, execution.failures.values())))
-    tuning = Tuning.read(execution.artifacts[execution.steps[-1]].folder / TUNING_FILE)
-    return Completed(message=tuning.message) if tuning.best else Failed(message=tuning.message)
+    result = Tuning.read(choice.result().stored.folder / TUNING_FILE)
+    return Completed(message=result.message) if result.best else Failed(message=result.message)

@@ -15,9 +15,9 @@ from pteline.files import value_digest
 from pteline.flows.export import export
 from pteline.flows.form import checked, refused, running
 from pteline.pipeline.events import Status, events_of, is_rejection
-from pteline.pipeline.request import Request
 from pteline.pipeline.summary import summarize
 from pteline.pipeline.watching import Sighting, Watched, settled, sight
+from pteline.request.resolving import Request
 from pteline.schedule import SETTLE_SECONDS
 from pteline.store.workspace import Workspace, default_root
 from pteline.tasks.artifacts import key_from

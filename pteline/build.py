@@ -1,8 +1,8 @@
 """Private. The child's side of a step: run its job in a scratch folder, and store the result in one rename."""
 
 import shutil
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from pteline.process.shortcuts import take_shortcuts
@@ -16,7 +16,7 @@ def build(
     """A job that can resume gets `unfinished`, a folder that outlives a failure."""
     staged = scratch / "artifact"
     (staged / FILES_FOLDER).mkdir(parents=True)
-    import_module(function.partition(":")[0])
+    resolve_name(function)
     take_shortcuts()
     call(function, {"out": staged / FILES_FOLDER, **arguments, **({"unfinished": unfinished} if unfinished else {})})
     files = ArtifactStore(store).commit(key, staged).files

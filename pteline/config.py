@@ -22,7 +22,7 @@ from pydantic import (
 
 from pteline.addresses import check_spelling, is_s3, keys_with_secrets, s3_address, without_secrets
 from pteline.backends import BACKENDS
-from pteline.backends.protocol import TargetOptions
+from pteline.backends.options import TargetOptions
 from pteline.checkpoint.source import ModelSource, expanded
 from pteline.data.locations import absolute_location
 from pteline.data.rows import Columns

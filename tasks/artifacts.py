@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
+from pteline.cache.step import Step
 from pteline.device.tuning import TUNING_REPORT_FILES
 from pteline.pipeline.execution import Execution
-from pteline.pipeline.step import Step
 from pteline.pipeline.summary import Summary
 from pteline.store.bundle import MARKDOWN_REPORT_FILE
 
@@ -17,9 +17,9 @@ _REPORTS = (MARKDOWN_REPORT_FILE, TUNING_REPORT_FILES[1])
 
 
 def attach_report(execution: Execution, step: Step) -> None:
-    """Called from the flow, since a reused task has no body to do it in."""
-    artifact = execution.outcomes[step].artifact
-    for file in (artifact.folder / name for name in _REPORTS if name in artifact.files):
+    if not (outcome := execution.outcomes.get(step.label)):
+        return
+    for file in (outcome.artifact.folder / name for name in _REPORTS if name in outcome.artifact.files):
         with _attaching(f"{execution.request.config.name}-{step.target}-{file.stem}") as key:
             create_markdown_artifact(file.read_text(encoding="utf-8"), key=key)
 

@@ -1,9 +1,12 @@
+import contextlib
 import gc
 import json
 import os
 import shutil
 import signal
+import sys
 import uuid
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -23,15 +26,31 @@ gc.set_threshold(200_000, 20, 20)  # as in pteline's own workers, where it saves
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import command_server  # noqa: E402
 import s3_server  # noqa: E402
 from bundles import S3Remote  # noqa: E402
-from project import AUTHOR, CONFIG, Project  # noqa: E402
+from project import AUTHOR, CONFIG, Project, share_stamps  # noqa: E402
 from pteline.store import s3  # noqa: E402
 from tiny import save_tiny  # noqa: E402
 
 os.environ.update(AUTHOR)
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """One command server serves all workers. Real models are exported by the installed command, with nothing shared."""
+    if config.option.markexpr == "real" or sys.platform != "linux":
+        return
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        os.environ["TEST_COMMAND_FOLDER"] = stack.enter_context(command_server.serving())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_stamps():
+    if folder := os.environ.get("TEST_COMMAND_FOLDER"):
+        share_stamps(Path(folder))
 
 
 def pytest_collection_modifyitems(items):
@@ -104,7 +123,7 @@ def first_run(made_once):
     def build(folder):
         shutil.copytree(made_once("checkpoint", save_tiny), folder / "checkpoint")
         (folder / "pteline.yaml").write_text(CONFIG)
-        finished = Project(folder).call("run", "pteline.yaml", "--json")
+        finished = Project(folder).call("run", "pteline.yaml", "--json", cold=True)
         (folder / "printed.json").write_text(json.dumps({"stdout": finished.stdout, "stderr": finished.stderr}))
 
     return Project(made_once("published", build))

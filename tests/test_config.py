@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from project import CONFIG, NPU_CONFIG
+from project import CONFIG, NPU_CONFIG, ROOT
 from pteline.config import load_config
 from pteline.errors import InputError
 from pteline.quant.recipe import read_recipe
@@ -157,7 +157,7 @@ def test_a_bad_command_line_is_one_json_document_too(project):
     assert "'cpu'" in project.json("run", "pteline.yaml", "--target", "cpuu", expect=2)["error"]["message"]
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/smol*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/smol*.yaml")), ids=lambda p: p.stem)
 def test_a_shipped_config_loads(path):
     assert load_config(path).name == path.stem
 

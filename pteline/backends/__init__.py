@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from pteline.backends.base import Backend
 from pteline.backends.openvino.backend import Openvino
-from pteline.backends.protocol import Backend
 from pteline.backends.qnn.backend import Qnn
 from pteline.backends.xnnpack.backend import Xnnpack
 from pteline.errors import UnavailableError

@@ -4,9 +4,11 @@ import contextlib
 from math import ceil
 from typing import Any
 
-from pteline.backends.protocol import Backend, TargetOptions
+from pteline.backends.base import Backend
+from pteline.backends.options import TargetOptions
 from pteline.errors import InputError
-from pteline.model.spec import EMBEDDING, ModelSpec, Part, all_parts
+from pteline.ir.graph import Graph, Part
+from pteline.model.spec import EMBEDDING, ModelSpec
 from pteline.quant.allocation import Budget, Choices, spread_evenly
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.recipe import Recipe, Rule
@@ -14,9 +16,9 @@ from pteline.quant.recipe import Recipe, Rule
 _GROUP_SIZES = (32, 64, None)  # None is a whole row
 
 
-def choices_of(backend: Backend[Any], recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> Choices:
+def choices_of(backend: Backend[Any], recipe: Recipe, graph: Graph, encodings: Encodings) -> Choices:
     """Weights that the recipe leaves in float have no choices, and a shared table has the head's."""
-    rounded = [part for part in all_parts(spec) if part.name in encodings.weights]
+    rounded = [part for part in graph.parts.values() if part.name in encodings.weights]
     return {
         part.name: list(dict.fromkeys([encodings.weights[part.name], *_offered(backend, part, recipe)]))
         for part in rounded
@@ -45,11 +47,11 @@ def budget_of(
     )
 
 
-def fitted(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Encodings:
+def fitted(graph: Graph, encodings: Encodings, budget: Budget) -> Encodings:
     if not budget.choices:
         raise InputError("max_size_mb: this recipe has no integer weights to choose among. Remove one of the two.")
-    encodings = spread_evenly(spec, encodings, budget)
-    if (size := budget.file_bytes(spec, encodings)) > (budget.max_bytes or size):
+    encodings = spread_evenly(graph, encodings, budget)
+    if (size := budget.file_bytes(graph, encodings)) > (budget.max_bytes or size):
         raise InputError(f"max_size_mb: the smallest file for this model is {ceil(size / 1e4) / 100} MB. Allow that.")
     return encodings
 

@@ -3,12 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
-from pteline.backends.protocol import Backend, TargetOptions
+from pteline.backends.base import Backend
+from pteline.backends.options import TargetOptions
 from pteline.errors import InputError
-from pteline.model.spec import EMBEDDING, HEAD, ModelSpec
-from pteline.quant.encodings import Encodings
+from pteline.files import link_or_copy
+from pteline.ir.graph import GRAPH_FILE, Block, Graph
+from pteline.quant.encodings import ENCODINGS_FILE, Encodings
 from pteline.records import Stored
 
 SHARD_FILE = "shard.json"
@@ -24,13 +27,18 @@ class Shard(Stored):
         return range(self.start, self.stop)
 
 
-def plan_shards(spec: ModelSpec, encodings: Encodings, backend: Backend[Any], options: TargetOptions) -> list[Shard]:
+def blocks_in(shard: Path, graph: Graph) -> list[Block]:
+    """Return those that a shard's folder is to lower. A folder of the quantize stage has all."""
+    return graph.blocks_around(Shard.read(shard / SHARD_FILE).layers) if (shard / SHARD_FILE).exists() else graph.blocks
+
+
+def plan_shards(graph: Graph, encodings: Encodings, backend: Backend[Any], options: TargetOptions) -> list[Shard]:
     """`num_sharding` shards, or as few as fit the backend's budget. The end shards hold the head and the embedding."""
     copies, count = backend.weight_copies(options), options.num_sharding
-    sizes = {name: copies * sum(map(encodings.stored_bytes, parts)) for name, parts in encodings.blocks(spec).items()}
-    costs = [size for name, size in sizes.items() if name not in (EMBEDDING, HEAD)]
-    costs[0] += sizes[EMBEDDING] if EMBEDDING in backend.shard_blocks(spec, range(1)) else 0
-    costs[-1] += sizes[HEAD]
+    blocks = encodings.applied_to(graph).parts_by_block.values()
+    first, *costs, last = (copies * sum(map(encodings.stored_bytes, parts)) for parts in blocks)
+    costs[0] += first if graph.blocks[0].name in backend.shard_blocks(graph, range(1)) else 0
+    costs[-1] += last
     fewest = len(_fill(costs, backend.shard_budget(options)))
     runs = balanced_runs(costs, count or fewest)
     shards = [Shard(start=run.start, stop=run.stop, weight_bytes=sum(costs[run.start : run.stop])) for run in runs]
@@ -66,3 +74,9 @@ def _fill(costs: Sequence[int], limit: int) -> list[int]:
 
 def _runs(starts: list[int], end: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([*starts, end])]
+
+
+def cut_shard(out: Path, layers: tuple[int, int], blocks: list[str], quantized: Path) -> None:
+    for name in [ENCODINGS_FILE, GRAPH_FILE, *(f"{block}.safetensors" for block in blocks)]:
+        link_or_copy(quantized / name, out / name)
+    Shard(start=layers[0], stop=layers[1]).write(out / SHARD_FILE)

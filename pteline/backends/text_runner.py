@@ -2,7 +2,7 @@
 
 import shlex
 
-from pteline.backends.protocol import TargetOptions
+from pteline.backends.options import TargetOptions
 from pteline.checkpoint.frontend import STORY_PROMPT, Frontend, Probe
 from pteline.store.bundle import DEFAULT_NEW_TOKENS, TEXT_RUNNER, Runner
 

@@ -1,1 +1,1 @@
-"""Private. Sources and formats, read into a model spec, lazy weights and a tokenizer."""
+"""Private. Sources, weight formats, adapters and tokenizers."""

@@ -8,8 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from pteline.checkpoint.encoder_names import shared_name
-from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD
+from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD, shared_name
 from pteline.checkpoint.tensor_files import TensorEntry, entries_in
 from pteline.checkpoint.tensor_index import FoundTensor
 from pteline.documents import describe_problems, read_json, refuse

@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
+from pteline.checkpoint.medium import Medium
 from pteline.errors import InputError
-from pteline.model.encoder_spec import Medium
 from pteline.records import Record
 
 # Some templates print the date, and the same text must give the same tokens on any day.

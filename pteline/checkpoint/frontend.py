@@ -6,21 +6,19 @@ from typing import Any
 
 from pteline.checkpoint.chat import Placeholder, RunawayTemplateError, render
 from pteline.checkpoint.edge_rules import CONTENT
-from pteline.checkpoint.encoder_config import placeholder_id
+from pteline.checkpoint.medium import NOUNS, Medium
 from pteline.checkpoint.portable_tokenizer import portable_json
 from pteline.checkpoint.sample_chats import sample_chats
 from pteline.checkpoint.stops import GENERATION_CONFIG, choose_stops, configured_stops
 from pteline.checkpoint.templates import (
     PROCESSOR_TEMPLATE_FILE,
     TEMPLATE_FILE,
-    VOXTRAL_TEMPLATE,
     find_template,
     with_options,
 )
 from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
 from pteline.checkpoint.tokenizer_files import LLAMA_3_STOPS, SIDE_FILES, in_transformers, kind_of
 from pteline.errors import InputError
-from pteline.model.encoder_spec import NOUNS, EncoderSpec
 from pteline.records import Record
 
 STORY_PROMPT = "Once upon a time"
@@ -28,12 +26,20 @@ STORY_PROMPT = "Once upon a time"
 FRONTEND_FILES = (*SIDE_FILES, TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE, GENERATION_CONFIG)
 
 
+class MediumToken(Record):
+    """What a model's config says stands for a picture or a sound."""
+
+    medium: Medium
+    id: Any
+    template: str | None = None  # for a checkpoint that has none
+
+
 class FrontendSource(Record):
     tokenizer: Path
     folders: list[Path]  # with the model's other small files, in order
     tokenizer_folder: Path | None = None  # of model.tokenizer, whose template comes before the model's
     config: dict[str, Any]
-    encoder: EncoderSpec | None = None
+    medium_token: MediumToken | None = None
     rows: int | None = None  # of the embedding
     template_options: dict[str, Any] = {}
 
@@ -107,8 +113,8 @@ def read_frontend(source: FrontendSource, theirs: Any = None) -> Frontend:
 
 def _template_of(source: FrontendSource) -> tuple[str | None, Path | None]:
     folders = [*filter(None, [source.tokenizer_folder]), *source.folders]
-    template, path = find_template(folders, prefers_processors=bool(source.encoder))
-    return template or (VOXTRAL_TEMPLATE if source.encoder and source.encoder.family == "voxtral" else None), path
+    template, path = find_template(folders, prefers_processors=bool(source.medium_token))
+    return template or (source.medium_token.template if source.medium_token else None), path
 
 
 def _written_chats(template: str, names: dict[str, str], placeholder: Placeholder | None) -> list[str]:
@@ -128,9 +134,9 @@ def _written_chats(template: str, names: dict[str, str], placeholder: Placeholde
 
 
 def _placeholder(source: FrontendSource, theirs: Any) -> Placeholder | None:
-    if not source.encoder:
+    if not source.medium_token:
         return None
-    number, medium = placeholder_id(source.config), source.encoder.medium
+    number, medium = source.medium_token.id, source.medium_token.medium
     text = theirs.backend_tokenizer.id_to_token(number) if isinstance(number, int) and 0 <= number < 2**32 else None
     if number is None or not text or theirs.encode(text * 2, add_special_tokens=False)[-2:] != [number] * 2:
         raise InputError(

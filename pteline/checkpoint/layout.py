@@ -1,17 +1,18 @@
 """Finding a model's weights, config, adapter and tokenizer among the files that a source has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from pteline.checkpoint.adapter import ADAPTER_CONFIG, base_of, check_is_pefts
 from pteline.checkpoint.meta import PARAMS_FILE, has_metas_names
-from pteline.checkpoint.model_config import CONFIG_FILE, spec_of
 from pteline.checkpoint.source import LOOSE_WEIGHTS, ModelSource, absolute_source, fetch
 from pteline.checkpoint.tensor_files import entries_in
 from pteline.checkpoint.tensor_index import SPARE_HEAD, WEIGHT_FILES
 from pteline.checkpoint.tokenizer_files import TOKENIZER_NAMES
-from pteline.documents import read_json
 from pteline.errors import InputError
+
+CONFIG_FILE = "config.json"
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class Layout:
     warnings: list[str]
 
 
-def locate(model: ModelSource) -> Layout:
-    """Downloads what is on the hub."""
-    source = fetch(model.source, model.revision, wants_weights=_is_exportable)
+def locate(model: ModelSource, wants_weights: Callable[[Path], bool]) -> Layout:
+    """Download what is on the hub. `wants_weights` sees the small files first, and can refuse them."""
+    source = fetch(model.source, model.revision, wants_weights=wants_weights)
     adapter = _folder_of(fetch(model.adapter, key="model.adapter")) if model.adapter else None
     if adapter and not (adapter / ADAPTER_CONFIG).exists():
         raise InputError(f"model.adapter: {adapter} has no {ADAPTER_CONFIG}. Give the folder that PEFT saved.")
@@ -43,7 +44,7 @@ def locate(model: ModelSource) -> Layout:
                 f"{own} has an {ADAPTER_CONFIG}, and pteline cannot tell whether to apply it. Move the file away, "
                 "or give the base model as model.source and this folder as model.adapter."
             )
-        source, adapter = own if has_base else _base_of(own), own
+        source, adapter = own if has_base else _base_of(own, wants_weights), own
     weights = _weights_of(source)
     folder, is_metas = weights.parent, not weights.name.endswith(".json") and has_metas_names(weights)
     config = _config_of(model, folder, is_metas)
@@ -74,17 +75,11 @@ def _passed_over(weights: Path) -> list[str]:
     ] * bool(others)
 
 
-def _is_exportable(folder: Path) -> bool:
-    if (folder / CONFIG_FILE).exists():
-        spec_of(read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
-    return True
-
-
 def _folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def _base_of(adapter: Path) -> Path:
+def _base_of(adapter: Path, wants_weights: Callable[[Path], bool]) -> Path:
     name, revision = base_of(adapter)
     advice = "Give the base model as model.source, and this folder as model.adapter."
     if not name:
@@ -93,7 +88,7 @@ def _base_of(adapter: Path) -> Path:
     sources = [absolute_source(name, folder) for folder in (adapter.parent, Path.cwd())]
     local = next((source for source in sources if Path(source).is_absolute() and Path(source).exists()), None)
     try:
-        return Path(local) if local else fetch(sources[0], revision, "its base", _is_exportable)
+        return Path(local) if local else fetch(sources[0], revision, "its base", wants_weights)
     except InputError as error:
         raise InputError(f"{adapter / ADAPTER_CONFIG} is an adapter; {error} {advice}") from None
 

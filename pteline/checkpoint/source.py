@@ -2,9 +2,11 @@
 
 import posixpath
 import re
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
@@ -26,6 +28,10 @@ WEIGHT_FORMS = [
     ["consolidated.*"],
 ]
 LOOSE_WEIGHTS = (".pth", ".pt", ".safetensors", ".gguf")
+
+_PAUSES = (2, 20)  # in seconds
+
+T = TypeVar("T")
 
 
 class ModelSource(Settings):
@@ -125,6 +131,23 @@ def fetch(
     return path
 
 
+def ask_hub(request: Callable[[], T], key: str, repository: str, pauses: Sequence[float] = _PAUSES) -> T:
+    """Make a request, and again after each pause while the hub is overloaded or drops the connection."""
+    import httpx
+
+    quieten_hub()
+    try:
+        return request()
+    except Exception as error:  # the hub client lets errors of its HTTP library through
+        causes = (error, error.__cause__)
+        statuses = [getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes]
+        was_dropped = any(isinstance(cause, httpx.ReadError | httpx.RemoteProtocolError) for cause in causes)
+        if not (pauses and (was_dropped or any(status == 429 or status >= 500 for status in statuses))):
+            raise hub_refusal(error, key, repository) from None
+    time.sleep(pauses[0])
+    return ask_hub(request, key, repository, pauses[1:])
+
+
 def hub_refusal(error: Exception, key: str, repository: str) -> Exception:
     from huggingface_hub.errors import GatedRepoError
 
@@ -151,10 +174,5 @@ def quieten_hub() -> None:
 def _download(repository: str, revision: str | None, patterns: Sequence[str], key: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    quieten_hub()
-    try:
-        return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
-        )
-    except Exception as error:  # the hub client lets errors of its HTTP library through
-        raise hub_refusal(error, key, repository) from None
+    download = partial(snapshot_download, repository, revision=revision, allow_patterns=list(patterns))
+    return Path(ask_hub(lambda: download(ignore_patterns="*/*"), key, repository))

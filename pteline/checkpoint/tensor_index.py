@@ -1,16 +1,14 @@
-"""Where each of a model's tensors is stored, under the names of transformers, checked against the spec."""
+"""Where each of a model's tensors is stored, under the names of transformers, checked against its config."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pteline.checkpoint.encoder_names import UNUSED, shared_name
-from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD, their_shapes
+from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD, TOWER, shared_name
 from pteline.checkpoint.tensor_files import TensorEntry, entries_in
 from pteline.documents import read_json
 from pteline.errors import InputError
-from pteline.model.spec import ModelSpec
 
 # In the order in which transformers looks.
 WEIGHT_FILES = (
@@ -24,6 +22,8 @@ WEIGHT_FILES = (
 _WRAPPING = re.compile(r"^(?:(?:_orig_mod|module)\.)+")
 # Old checkpoints carry RoPE's frequencies, which follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rope.freqs")
+# A buffer that follows from the config, and SigLIP's pooling, which no decoder reads.
+_UNUSED = (f"{TOWER}embeddings.position_ids", f"{TOWER}head.")
 # Heads that only training or speculative decoding reads, such as the value head of PPO.
 SPARE_HEAD = re.compile(r"(?!lm_head\.)(\w+_heads?|critic|mtp)\.")
 DECODER = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
@@ -67,7 +67,8 @@ def find_tensors(weights: Path, renames: bool = True) -> dict[str, FoundTensor]:
 
 def checked(
     found: Mapping[str, FoundTensor],
-    spec: ModelSpec,
+    shapes: Mapping[str, tuple[int, ...]],
+    is_tied: bool,
     weights: Path,
     config: Path,
     sound: Mapping[str, FoundTensor] | None = None,
@@ -76,13 +77,15 @@ def checked(
 
     A tied table gets both of its names.
     """
-    found = {name: tensor for name, tensor in found.items() if not (name.endswith(_DERIVED) or name.startswith(UNUSED))}
-    if spec.tie_word_embeddings and (table := found.get(THEIR_EMBEDDING) or found.get(THEIR_HEAD)):
+    found = {
+        name: tensor for name, tensor in found.items() if not (name.endswith(_DERIVED) or name.startswith(_UNUSED))
+    }
+    if is_tied and (table := found.get(THEIR_EMBEDDING) or found.get(THEIR_HEAD)):
         found = {THEIR_EMBEDDING: table, THEIR_HEAD: table} | found
     unread = (tensor for name, tensor in found.items() if tensor != (sound or {}).get(name))
     for entry in dict.fromkeys(entry for tensor in unread for entry in tensor.pieces):
         entry.check_numbers()
-    advice, shapes = f"Use the {config.name} that was saved with these weights.", their_shapes(spec)
+    advice = f"Use the {config.name} that was saved with these weights."
     for name, shape in shapes.items():
         if name not in found:
             raise InputError(f"{weights}: the tensor {name} is missing. {advice}")
@@ -98,7 +101,7 @@ def checked(
             f"compute something else. {advice}"
         )
     # As in transformers, a head that differs from the embedding is used whatever the config says.
-    if spec.tie_word_embeddings and found[THEIR_EMBEDDING].equals(found[THEIR_HEAD]):
+    if is_tied and found[THEIR_EMBEDDING].equals(found[THEIR_HEAD]):
         found[THEIR_HEAD] = found[THEIR_EMBEDDING]
     return found
 

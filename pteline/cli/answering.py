@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pteline.backends import BACKENDS
-from pteline.checkpoint.preprocessing import PREPROCESSING_FILE, Preprocessing
-from pteline.checkpoint.reader import read_bare_frontend
+from pteline.checkpoint.medium import NOUNS, Medium
 from pteline.checkpoint.tokenizer import Tokenizer, TokenSettings
 from pteline.errors import InputError
 from pteline.media.attachments import Attachment, attach, encoder_inputs
 from pteline.media.prompts import Prompt, Prompter, check_fits
-from pteline.model.encoder_spec import NOUNS, Medium
+from pteline.model.encoders.preprocessing import PREPROCESSING_FILE, Preprocessing
+from pteline.model.reader import read_bare_frontend
 from pteline.process.progress import report_text
 from pteline.records import Record
 from pteline.runtime.batching import Batcher, PoolUse

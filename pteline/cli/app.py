@@ -92,13 +92,14 @@ def plan(
     max_memory: MaxMemory = None,
     as_json: Json = False,
     workspace: WorkspacePath = None,
+    out: Annotated[Path | None, typer.Option(help="Write each stage's keys under this folder, for DVC.")] = None,
 ) -> int:
     """Check a config, and show shards, sizes, memory and what would run."""
     shared, loaded = context.obj.given(as_json, workspace), _config(config, overrides, max_memory)
     from pteline.cli.plan import show_plan
     from pteline.cli.run import checked_request
 
-    return show_plan(shared.terminal, checked_request(shared.terminal, loaded, target, shared.workspace), jobs)
+    return show_plan(shared.terminal, checked_request(shared.terminal, loaded, target, shared.workspace), jobs, out)
 
 
 @app.command()

@@ -11,13 +11,17 @@ import psutil
 
 from pteline import __version__
 from pteline.backends import BACKENDS
-from pteline.backends.protocol import Backend
+from pteline.backends.base import Backend
+from pteline.cache.slots import available_cores
 from pteline.cli.terminal import Terminal, size
+from pteline.deferred import deferred_imports
 from pteline.errors import PtelineError, UnavailableError
-from pteline.pipeline.slots import available_cores
 from pteline.process.isolated import run_isolated
 from pteline.records import Record
 from pteline.store.workspace import Workspace
+
+with deferred_imports():
+    from pteline.runtime.kernels import registered_delegates
 
 _LIBRARIES = ("torch", "executorch", "torchao", "transformers", "prefect", "dvc")
 _REINSTALL = "Install pteline again in a new virtual environment."
@@ -66,7 +70,7 @@ def _library(name: str) -> Finding:
 
 def _backends() -> list[Finding]:
     try:
-        registered = run_isolated("ExecuTorch's runtime", "pteline.runtime.kernels:registered_delegates", {})
+        registered = run_isolated("ExecuTorch's runtime", registered_delegates, {})
     except PtelineError as error:
         return [Finding(name="runtime", ok=False, detail=f"{error} {_REINSTALL}")]
     return [_backend(backend, registered) for backend in BACKENDS.values()]
@@ -82,7 +86,7 @@ def _backend(backend: Backend[Any], registered: list[str]) -> Finding:
         if backend.delegate_id not in registered:
             raise PtelineError(f"this build of ExecuTorch lacks {backend.delegate_id}. {_REINSTALL}")
         if tools:
-            run_isolated(backend.name, f"{__name__}:load_tools", {"backend": backend.name})
+            run_isolated(backend.name, load_tools, {"backend": backend.name})
     except PtelineError as error:
         return Finding(name=backend.name, ok=False, usable=False, detail=str(error))
     return Finding(name=backend.name, ok=True, detail=f"usable, with {tools}the recipes {', '.join(backend.recipes)}")

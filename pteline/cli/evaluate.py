@@ -1,17 +1,19 @@
 """`pteline eval`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pteline.backends import BACKENDS, check_runnable
-from pteline.checkpoint.reader import Checkpoint, model_files
 from pteline.checkpoint.source import ModelSource, is_unpulled
 from pteline.cli.terminal import Terminal, size
+from pteline.deferred import deferred_imports
 from pteline.documents import read_text
 from pteline.errors import InputError
 from pteline.evaluation.measurements import Score, Simulation, Subject, TaskResult
+from pteline.model.reader import Checkpoint, model_files
 from pteline.process.isolated import run_isolated
 from pteline.quant.windows import cut
 from pteline.runtime.program import check_is_program
@@ -21,6 +23,10 @@ from pteline.store.releases import find_bundle
 from pteline.store.workspace import Workspace, find_stand_in
 
 # No tokenizer averages more characters a token, so the rest of a long file need not be tokenized.
+with deferred_imports():
+    from pteline.evaluation.harness import run_tasks
+    from pteline.evaluation.yardstick import score_text
+
 _CHARACTERS_PER_TOKEN = 32
 
 
@@ -43,19 +49,19 @@ def evaluate_bundle(terminal: Terminal, workspace: Path, path: Path, source: str
     if exam.text:
         cut(tokens, exam.window_tokens)  # refuses a text that is too short
 
-    def run(label: str, function: str, **arguments: object) -> Any:
+    def run(label: str, function: Callable[..., Any], **arguments: object) -> Any:
         with terminal.progress() as bars:
             arguments |= {"subject": subject, "checkpoint": checkpoint}
-            return run_isolated("eval", f"pteline.evaluation.{function}", arguments, bars.follower(label))
+            return run_isolated("eval", function, arguments, bars.follower(label))
 
     results, score = [], None
     if exam.tasks:  # first, since a task's name or data may be at fault
         folder = exam.task_folder and exam.task_folder.absolute()
-        found = run("lm-eval", "harness:run_tasks", tasks=exam.tasks, task_folder=folder, limit=exam.limit)
+        found = run("lm-eval", run_tasks, tasks=exam.tasks, task_folder=folder, limit=exam.limit)
         results = [TaskResult.model_validate(result) for result in found]
     if exam.text:
         score = Score.model_validate(
-            run("scoring", "yardstick:score_text", tokens=tokens, window_tokens=exam.window_tokens, count=exam.windows)
+            run("scoring", score_text, tokens=tokens, window_tokens=exam.window_tokens, count=exam.windows)
         )
     _show(terminal, subject, score, results)
     return 0
@@ -79,9 +85,9 @@ def _subject(path: Path, source: str | None, workspace: Path) -> tuple[Subject, 
         return Subject(model=path.absolute()), checkpoint
     bundle, simulation = find_bundle(path), None
     checkpoint, options = _float_model(bundle.manifest, source, workspace), bundle.manifest.options
-    if function := BACKENDS[options["backend"]].simulate_function:
+    if job := BACKENDS[options["backend"]].simulation:
         quantized = _quantized_weights(bundle, workspace)
-        simulation = Simulation(function=function, quantized=quantized, context=options["max_seq_len"])
+        simulation = Simulation(function=job.function, quantized=quantized, context=options["max_seq_len"])
     else:
         check_runnable(bundle.manifest)
     return Subject(model=bundle.folder / MODEL_FILE, simulation=simulation), checkpoint

@@ -1,5 +1,6 @@
 """`pteline generate`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +24,19 @@ def answer(
     # Bytes that are not UTF-8 reach Python as lone surrogates, which no tokenizer takes.
     prompts = [prompt.encode(errors="replace").decode() for prompt in prompting.prompts]
     arguments: dict[str, Any] = {"prompting": prompting.model_copy(update={"prompts": prompts}), "sampling": sampling}
+    answer: Callable[..., Generated] = answer_from_bundle
     if is_bare_file(path):
         check_is_program(path)
-        name, arguments["model"], arguments["folder"] = answer_from_bare_file.__name__, path, _folder_of(path, source)
+        answer, arguments["model"], arguments["folder"] = answer_from_bare_file, path, _folder_of(path, source)
     elif source:
         raise InputError("--model is for a bare .pte, and a bundle has its own tokenizer. Leave it out.")
     else:
-        name, arguments["file"] = answer_from_bundle.__name__, _own_file(terminal, workspace, path, prompting)
+        arguments["file"] = _own_file(terminal, workspace, path, prompting)
 
     def stream(message: dict[str, Any]) -> None:
         terminal.say(message.get("text", ""), end="")
 
-    generated = Generated.model_validate(run_isolated("generate", f"{Generated.__module__}:{name}", arguments, stream))
+    generated = Generated.model_validate(run_isolated("generate", answer, arguments, stream))
     for note in generated.notes:
         terminal.note(note, "yellow")
     used = 0
@@ -58,7 +60,7 @@ def _own_file(terminal: Terminal, workspace: Path, path: Path, prompting: Prompt
     _check_flags(prompting, options)
     check_runnable(bundle.manifest)
     model = _runnable_model(bundle, workspace)
-    if backend.simulate_function and not terminal.as_json:
+    if backend.simulation and not terminal.as_json:
         twin = " a twin without shared weights" if model.parent != bundle.folder else ""
         terminal.note(
             f"Running{twin} on an emulator, at seconds a token. Its speed says nothing about a device.", "dim"

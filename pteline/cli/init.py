@@ -12,14 +12,15 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from pteline.backends import DEFAULT_BACKEND
-from pteline.backends.protocol import DEFAULT_CONTEXT
+from pteline.backends.options import DEFAULT_CONTEXT
+from pteline.cache.step import STAGES
 from pteline.checkpoint.source import dvc_root
 from pteline.cli.naming import name_of, release_name
 from pteline.cli.terminal import Terminal
 from pteline.config import config_from
 from pteline.errors import InputError, PtelineError
+from pteline.pipeline.dvc_keys import NEEDS, local_inputs
 from pteline.pipeline.dvc_outputs import check_replaceable
-from pteline.pipeline.step import STAGES
 from pteline.sources.fetching import read_source
 from pteline.store.workspace import Workspace
 
@@ -30,12 +31,11 @@ _ANY_TARGET = {"cpu": {"backend": DEFAULT_BACKEND.name}}
 
 def init_project(terminal: Terminal, source: str, name: str | None, with_dvc: bool, workspace: Path) -> int:
     folder = Path.cwd()
-    resolved = config_from(
-        {"name": "model", "model": {"source": source}, "targets": _ANY_TARGET}, folder, "SOURCE"
-    ).model
-    context = DEFAULT_CONTEXT
+    config = config_from({"name": "model", "model": {"source": source}, "targets": _ANY_TARGET}, folder, "SOURCE")
+    resolved, context, read = config.model, DEFAULT_CONTEXT, list[Path]()
     if Path(source := resolved.source).is_absolute() or "://" in source:
-        context = min(context, read_source(resolved, Workspace(workspace))[0].spec.longest_context)
+        checkpoint, _ = read_source(resolved, Workspace(workspace))
+        context, read = min(context, checkpoint.spec.longest_context), [p.parent for p in checkpoint.paths.values()]
         source = f"./{os.path.relpath(source)}" if Path(source).is_relative_to(folder) else source
     name = release_name(name or name_of(resolved.source).lower())
     files = {
@@ -46,7 +46,7 @@ def init_project(terminal: Terminal, source: str, name: str | None, with_dvc: bo
             check_replaceable(folder / "outputs", STAGES)  # `dvc repro` deletes a stage's outputs before it runs
         except InputError as error:
             raise InputError(str(error).replace("use another --out", "pass --no-dvc")) from None
-        files[_DVC_FILE] = dvc_pipeline(_CONFIG_FILE)
+        files[_DVC_FILE] = dvc_pipeline(_CONFIG_FILE, local_inputs(config, read))
     for file in files:
         if (folder / file).exists():
             other = ", or pass --no-dvc" if file == _DVC_FILE else ""
@@ -62,8 +62,8 @@ def init_project(terminal: Terminal, source: str, name: str | None, with_dvc: bo
     return 0
 
 
-def dvc_pipeline(config: str) -> str:
-    return _render("dvc.yaml.jinja", config=config, stages=STAGES)
+def dvc_pipeline(config: str, inputs: list[str] | None) -> str:
+    return _render("dvc.yaml.jinja", config=config, stages=NEEDS, inputs=inputs)
 
 
 def _render(template: str, **values: object) -> str:

@@ -11,7 +11,7 @@ from pteline.process.isolated import run_isolated
 from pteline.quant.encodings import Precision
 from pteline.runtime.contracts import DECODE_METHOD, position_form
 from pteline.runtime.media_contracts import TEXT_DECODER, check_multimodal, runner_objections
-from pteline.runtime.program import ProgramSummary, check_is_program, grouped
+from pteline.runtime.program import ProgramSummary, check_is_program, grouped, summarize
 from pteline.store.bundle import MODEL_FILE, is_bare_file
 from pteline.store.releases import find_bundle
 
@@ -20,9 +20,7 @@ def inspect_path(terminal: Terminal, path: Path) -> int:
     bundle = None if is_bare_file(path) else find_bundle(path)
     model = bundle.folder / MODEL_FILE if bundle else path.absolute()
     check_is_program(model)
-    program = ProgramSummary.model_validate(
-        run_isolated("inspect", "pteline.runtime.program:summarize", {"path": model})
-    )
+    program = ProgramSummary.model_validate(run_isolated("inspect", summarize, {"path": model}))
     check_multimodal(program, path)
     objections, form = runner_objections(program), _position_form(program)
     audit = _audit(model, program)
@@ -71,12 +69,12 @@ def _position_form(program: ProgramSummary) -> str | None:
 def _audit(model: Path, program: ProgramSummary) -> EncodingAudit | UnavailableError | None:
     delegates = {name for method in program.methods.values() for name in method.delegate_calls}
     for backend in BACKENDS.values():
-        if backend.audit_function and backend.delegate_id in delegates and DECODE_METHOD in program.methods:
+        if backend.audit and backend.delegate_id in delegates and DECODE_METHOD in program.methods:
             try:
                 backend.tool_versions()
             except UnavailableError as error:
                 return error
-            return EncodingAudit.model_validate(run_isolated("inspect", backend.audit_function, {"model": model}))
+            return EncodingAudit.model_validate(run_isolated("inspect", backend.audit.function, {"model": model}))
     return None
 
 

@@ -12,6 +12,7 @@ from pteline.device.qualcomm import SDK
 from pteline.device.readings import Reading, Trial, tokens_of
 from pteline.errors import GateError, InputError, LabError, PtelineError
 from pteline.lab.config import LabConfig
+from pteline.lab.running import run_files
 from pteline.process.isolated import run_isolated
 from pteline.store.bundle import MODEL_FILE
 from pteline.store.releases import find_bundle
@@ -61,7 +62,7 @@ def _check(order: Order, offer: Offer, tokenizer: Tokenizer, arguments: dict[str
     if reason := mismatch(order, offer):
         return result("not_run", reason)
     try:
-        trials = run_isolated("the run", "pteline.lab.running:run_files", arguments | {"serial": offer.serial})
+        trials = run_isolated("the run", run_files, arguments | {"serial": offer.serial})
     except PtelineError as error:
         return result("lab_failed", str(error))
     if (trial := Trial.model_validate(trials["model"])).failure:

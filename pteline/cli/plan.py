@@ -1,15 +1,25 @@
 """`pteline plan`."""
 
+from pathlib import Path
+
+from pteline.addresses import folder_for
 from pteline.cli.terminal import Terminal, size
+from pteline.pipeline.dvc_keys import declare_inputs, write_keys
+from pteline.pipeline.dvc_outputs import check_replaceable
 from pteline.pipeline.planning import make_plan
-from pteline.pipeline.request import Request
 from pteline.quant.encodings import Precision
+from pteline.request.resolving import Request
 
 _FILES_SHOWN = 5
 _CHARACTERS_SHOWN = 600
 
 
-def show_plan(terminal: Terminal, request: Request, jobs: int | None = None) -> int:
+def show_plan(terminal: Terminal, request: Request, jobs: int | None = None, out: Path | None = None) -> int:
+    if out:
+        check_replaceable(out := folder_for("--out", out), [])
+        write_keys(request, out)
+        if added := declare_inputs(request, Path("dvc.yaml")):
+            terminal.note(f"The config reads more than dvc.yaml said, so its plan stage now has {', '.join(added)}.")
     plan = make_plan(request, jobs)
     terminal.document(plan)
     terminal.say(f"{plan.name}: {plan.parameters / 1e6:.1f} million parameters in {plan.layers} layers", "bold")

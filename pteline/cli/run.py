@@ -8,20 +8,26 @@ from functools import partial
 from pathlib import Path
 
 from pteline.addresses import folder_for
+from pteline.cache.slots import available_cores
+from pteline.cache.step import STAGES
 from pteline.cli.interrupts import INTERRUPTED, end_soon_after_an_interrupt
 from pteline.cli.terminal import Bars, Terminal, size
 from pteline.config import Config
+from pteline.deferred import deferred_imports
 from pteline.device.tables import speed_table
 from pteline.flows.launch import launch
 from pteline.pipeline.dvc_outputs import check_replaceable, write_outputs
 from pteline.pipeline.execution import Event, Execution, executing
 from pteline.pipeline.planning import check_room
 from pteline.pipeline.recording import is_to_record, record
-from pteline.pipeline.request import Request, prepare
-from pteline.pipeline.slots import available_cores
-from pteline.pipeline.step import STAGES, Step, with_ancestors
 from pteline.pipeline.summary import Summary, TargetSummary, exit_code, summarize
+from pteline.request.resolving import Request, prepare
+from pteline.stages.in_order import run_in_order
 from pteline.store.workspace import Workspace
+
+with deferred_imports():
+    from pteline.flows.dispatch import dispatch
+    from pteline.flows.export import export
 
 
 def checked_request(terminal: Terminal, config: Config, targets: list[str] | None, workspace: Path) -> Request:
@@ -36,15 +42,14 @@ def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> tuple[Su
     with following(terminal, request, jobs or available_cores()) as execution:
         terminal.divert_noise(execution.logs / "pteline.log")
         try:
-            if execution.steps:
-                launch("export", execution)
+            if request.buildable:
+                launch(export, execution)
+                if execution.ended_tasks is None:
+                    raise INTERRUPTED
         except Exception as error:
             with contextlib.suppress(OSError):
                 traceback.print_exc()
-            for step in execution.ready():
-                execution.failures[step] = execution.explain(error)
-        if execution.ready():
-            raise INTERRUPTED
+            execution.fail_unfinished(error)
         summary = summarize(execution)
     _show(terminal, summary, STAGES)
     return summary, exit_code(execution)
@@ -56,7 +61,7 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
         check_replaceable(out := folder_for("--out", out), [stage])
     check_room(request, stages)
     with following(terminal, request, jobs=1) as execution:
-        execution.run_in_order(with_ancestors([step for step in execution.steps if step.stage in stages]))
+        run_in_order(execution, stage)
         if not out and is_to_record(execution):  # with --out, DVC has the bundle as the stage's output
             record(execution)
         summary = summarize(execution, publishing=stage == "publish")
@@ -69,12 +74,12 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
 
 
 @contextlib.contextmanager
-def following(terminal: Terminal, request: Request, jobs: int, steps: list[Step] | None = None) -> Iterator[Execution]:
+def following(terminal: Terminal, request: Request, jobs: int) -> Iterator[Execution]:
     end_soon_after_an_interrupt(terminal)
     warnings = [*request.skip_warnings, *(each for target in request.targets for each in request.warnings(target))]
     for warning in () if terminal.as_json else dict.fromkeys(warnings):
         terminal.note(f"warning: {warning}", "yellow")  # while stopping still saves the time
-    with terminal.progress() as bars, executing(request, jobs, partial(_follow, terminal, bars), steps) as execution:
+    with terminal.progress() as bars, executing(request, jobs, partial(_follow, terminal, bars), dispatch) as execution:
         bars.show("starting")
         yield execution
 

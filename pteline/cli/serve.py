@@ -8,8 +8,8 @@ from pteline.config import Config, load_config
 from pteline.errors import InputError
 from pteline.flows.connection import Address
 from pteline.flows.serving import check_address, serve
-from pteline.pipeline.request import open_stores
 from pteline.pipeline.watching import sight
+from pteline.request.resolving import open_stores
 from pteline.store.workspace import Workspace
 
 

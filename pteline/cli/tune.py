@@ -3,19 +3,22 @@
 import json
 from pathlib import Path
 
+from pteline.cache.slots import available_cores
 from pteline.cli.run import checked_request, following
 from pteline.cli.terminal import Terminal
 from pteline.config import load_config
+from pteline.deferred import deferred_imports
 from pteline.device.tables import tuning_table
 from pteline.device.tuning import TUNING_FILE, TUNING_REPORT_FILES, Tuning
 from pteline.errors import GateError, InputError, LabError, PtelineError, suggestion
 from pteline.flows.connection import join
 from pteline.flows.launch import launch
-from pteline.pipeline.device_steps import need_of
-from pteline.pipeline.graph import steps_of_tuning
 from pteline.pipeline.planning import check_room
-from pteline.pipeline.request import Target
-from pteline.pipeline.slots import available_cores
+from pteline.request.resolving import Target
+from pteline.stages.devices import need_of
+
+with deferred_imports():
+    from pteline.flows.tune import tune
 
 _BAR_WIDTH = 40
 
@@ -37,14 +40,14 @@ def tune_target(
     values = {key: ",".join(given) for key, given in lists.items() if given} | {"prefill_ar_len": "auto"}
     config = load_config(path, [*overrides, *(f"targets.{name}.{k}={json.dumps(v)}" for k, v in values.items())])
     request = checked_request(terminal, config, [name], workspace)
-    _check_device(target := request.targets[0])
+    _check_device(request.targets[0])
     check_room(request, ("calibrate", "quantize", "lower"))
-    with following(terminal, request, jobs or available_cores(), steps_of_tuning(request, target)) as execution:
+    with following(terminal, request, jobs or available_cores()) as execution:
         terminal.divert_noise(execution.logs / "pteline.log")
-        launch("tune", execution)
-        if execution.failures or execution.ready():
+        launch(tune, execution)
+        if execution.failures or execution.ended_tasks is None:
             raise next(iter(execution.failures.values()), PtelineError("Interrupted. Finished steps are kept."))
-        folder = execution.artifacts[execution.steps[-1]].folder
+        folder = execution.outcomes[f"lower {name} choice"].artifact.folder
         tuning, report = Tuning.read(folder / TUNING_FILE), folder / TUNING_REPORT_FILES[0]
     if not tuning.best:
         raise (GateError if tuning.candidates[0].outcome == "model_failed" else LabError)(tuning.message)

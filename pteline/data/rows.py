@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from pteline.checkpoint.chat import Conversation, Tools, mark_of
-from pteline.model.encoder_spec import NOUNS, Medium
+from pteline.checkpoint.medium import NOUNS, Medium
 from pteline.records import AnyCase, Record
 
 Part = Literal["messages", "system", "history", "prompt", "context", "completion", "tools", "text"]

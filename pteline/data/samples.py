@@ -6,6 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal
 
+from pteline.checkpoint.medium import Medium
 from pteline.checkpoint.source import expanded
 from pteline.data.formats import COMPRESSED, read_samples
 from pteline.data.locations import DataFile, files_at
@@ -13,7 +14,6 @@ from pteline.data.rows import Chat, Columns, MediaSample, Sample, characters_in
 from pteline.data.sampling import FileReading, spread
 from pteline.errors import InputError
 from pteline.files import value_digest
-from pteline.model.encoder_spec import Medium
 from pteline.records import Record
 
 Purpose = Literal["calibration", "validation"]

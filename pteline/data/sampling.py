@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, TypeVar
 
+from pteline.checkpoint.medium import Medium
 from pteline.data.rows import Columns, MediaSample, Sample, characters_in
 from pteline.errors import InputError
-from pteline.model.encoder_spec import Medium
 
 T = TypeVar("T")
 

@@ -9,17 +9,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from pteline.checkpoint.frontend import STORY_PROMPT
-from pteline.checkpoint.reader import Checkpoint
-from pteline.checkpoint.weights import weights_in
 from pteline.data.samples import text_source
 from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswers
-from pteline.evaluation.ladder import compare, float32_error, logits_of, reference_logits, repeated
-from pteline.evaluation.measurements import FLOAT_PARITY_FILE, FloatParity
+from pteline.evaluation.checks import MAX_LOGIT_ERROR, ROUNDING_MARGIN
+from pteline.evaluation.logits import GraphLogits, ReferenceLogits, compare
+from pteline.evaluation.measurements import FLOAT_PARITY_FILE, FloatParity, Score
 from pteline.evaluation.metrics import Window
-from pteline.evaluation.reference import REFERENCE_FILE, read_reference, reference_states
-from pteline.model.decoder import Parts
+from pteline.evaluation.reference import REFERENCE_FILE, read_reference
+from pteline.ir.graph import Graph
+from pteline.ir.torch_operators import TorchOperators
+from pteline.model.reader import Checkpoint
 from pteline.process.progress import report_progress
-from pteline.quant.windows import WINDOWS_FILE, Windows, token_windows
+from pteline.quant.windows import WINDOWS_FILE, Windows, repeated, token_windows
 
 _SPREAD_POSITIONS, _LAST_POSITIONS = 224, 32
 
@@ -46,20 +47,34 @@ class WholeContext:
 
 @torch.no_grad()
 def score_float_graph(
-    out: Path, checkpoint: Checkpoint, context: int, reference: Path, traced: Path | None = None
+    out: Path, checkpoint: Checkpoint, context: int, reference: Path, described: Path | None = None
 ) -> None:
-    """`traced` has the float graph of a model that has no decoder of ours."""
-    tokens = _text_of(checkpoint, reference, context + 1)
-    states = reference_states(checkpoint, [tokens[:-1]], lambda done, total: report_progress(done, 2 * total))
-    spread = range(0, context, max(1, context // _SPREAD_POSITIONS))
-    windows = [Window.at(tokens, [*spread, *range(context)[-_LAST_POSITIONS:]])]
-    parts = Parts(checkpoint.spec, weights_in(traced) if traced else checkpoint.weights())
-    ours = logits_of(parts, traced, windows, lambda done, total: report_progress(total + done, 2 * total))
-    score = compare(expected := reference_logits(checkpoint, states, windows), ours, windows)
-    error = float32_error(checkpoint, windows, expected, score)
+    tokens, spread = (
+        _text_of(checkpoint, reference, context + 1),
+        range(0, context, max(1, context // _SPREAD_POSITIONS)),
+    )
+    window, model = Window.at(tokens, [*spread, *range(context)[-_LAST_POSITIONS:]]), checkpoint.model(described)
+    expected, ours = ReferenceLogits(checkpoint), GraphLogits(TorchOperators(model))
+    expected.keep(
+        [window], states := expected.states([tokens[:-1]], lambda done, total: report_progress(done, 2 * total))
+    )
+    ours.prepare([window], lambda done, total: report_progress(total + done, 2 * total))
+    score = compare(expected, ours, [window])
+    error = float32_error(checkpoint, model.graph, window, expected(window), score)
     FloatParity(score=score, float32_error=error).write(out / FLOAT_PARITY_FILE)
     Windows(windows=[tokens]).write(out / WINDOWS_FILE)
     save_file({"0": states[0]}, out / REFERENCE_FILE)
+
+
+def float32_error(checkpoint: Checkpoint, graph: Graph, window: Window, in_float32: Tensor, ours: Score) -> float:
+    """Return the most that a scored logit of transformers moves in float64, or 0 where that could decide nothing.
+
+    A graph that attends in float64 is simulated with other rounding than it is run, so it is in doubt sooner.
+    """
+    is_wide = any(node.attention.in_float64 for node in graph.with_op("attention"))
+    if (ROUNDING_MARGIN if is_wide else 1) * ours.max_logit_error <= MAX_LOGIT_ERROR:
+        return 0.0
+    return float((ReferenceLogits(checkpoint, torch.float64)(window) - in_float32).abs().max())
 
 
 def _text_of(checkpoint: Checkpoint, reference: Path, length: int) -> list[int]:

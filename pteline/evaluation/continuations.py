@@ -11,11 +11,11 @@ from functools import cache
 
 from torch import Tensor
 
-from pteline.checkpoint.reader import Checkpoint
 from pteline.device.agreement import Agreement
 from pteline.device.readings import Form, token_bytes
-from pteline.evaluation.ladder import LogitsOf
+from pteline.evaluation.logits import LogitsOf
 from pteline.evaluation.metrics import Window
+from pteline.model.reader import Checkpoint
 from pteline.runtime.stock_tokenizer import StockTokenizer
 
 _MEAN_SHARE = 0.1  # of a near tie, that an answer's tokens may lack on average, beside one whole tie

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import torch
 
-from pteline.checkpoint.reader import Checkpoint
 from pteline.device.agreement import Agreement
 from pteline.device.orders import Order
 from pteline.device.readings import Trial
 from pteline.evaluation.continuations import Continuation, Vocabulary, judge_continuations
 from pteline.evaluation.measurements import Subject
 from pteline.evaluation.subject import open_subject
+from pteline.model.reader import Checkpoint
 from pteline.runtime.stock_tokenizer import StockTokenizer
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pteline.errors import PtelineError
 from pteline.evaluation.measurements import Score
+from pteline.model.graphs import graph_of
 from pteline.model.spec import ModelSpec
 from pteline.quant.allocation import LOSSES_FILE, Budget, Frontier, StoredLosses, frontier_of
 from pteline.quant.encodings import (
@@ -13,7 +14,7 @@ from pteline.quant.encodings import (
     Encodings,
     LayerErrors,
     Precision,
-    precision_table,
+    precisions_of,
 )
 from pteline.records import Record, Stored
 from pteline.store.bundle import MODEL_FILE, Inputs
@@ -48,9 +49,9 @@ class Figures(Stored):
 def gather_figures(
     spec: ModelSpec, quantized: Path, budget: Budget, earlier: EarlierRelease | None, encoder: Encodings | None = None
 ) -> Figures:
-    encodings = Encodings.read(quantized / ENCODINGS_FILE)
+    graph, encodings = graph_of(spec), Encodings.read(quantized / ENCODINGS_FILE)
     errors, blocks = LayerErrors.read(quantized / LAYER_ERRORS_FILE).errors, []
-    for name, parts in encodings.blocks(spec).items():
+    for name, parts in encodings.applied_to(graph).parts_by_block.items():
         precision, sizes = {}, Counter[str]()
         for part in parts:
             if part.kind in ("embedding", "linear"):
@@ -58,10 +59,8 @@ def gather_figures(
             sizes[encodings.describe(part)] += encodings.stored_bytes(part)
         error = errors[name] ** 0.5 if name in errors else None
         blocks.append(BlockFigures(name=name, error=error, precision=precision, stored_bytes=+sizes))
-    frontier = frontier_of(spec, encodings, budget, StoredLosses.read(quantized / LOSSES_FILE).losses)
-    return Figures(
-        precision=precision_table(spec, encodings, encoder), blocks=blocks, frontier=frontier, earlier=earlier
-    )
+    frontier = frontier_of(graph, encodings, budget, StoredLosses.read(quantized / LOSSES_FILE).losses)
+    return Figures(precision=precisions_of(spec, encodings, encoder), blocks=blocks, frontier=frontier, earlier=earlier)
 
 
 def latest_release(store: ReleaseStore, inputs: Inputs, options: dict[str, object]) -> EarlierRelease | None:

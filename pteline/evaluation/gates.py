@@ -4,6 +4,7 @@ from functools import partial
 
 from pydantic import computed_field
 
+from pteline.checkpoint.medium import NOUNS
 from pteline.device.options import DeviceGates
 from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
@@ -20,7 +21,6 @@ from pteline.evaluation.measurements import (
     Score,
     Unit,
 )
-from pteline.model.encoder_spec import NOUNS
 from pteline.quant.recipe import Gates
 from pteline.records import Stored
 from pteline.store.bundle import MODEL_FILE
@@ -155,8 +155,9 @@ def _text_rungs(measured: Measurements, gates: Gates, checks: list[Check], besid
     simulated = partial(_rung, "simulation", "the quantized simulation", measured.simulation)
     if measured.host:
         on_host = checks + _quality(measured.host, gates) + at_end + beside_stable
+        is_whole = measured.simulation.tokens == measured.host.tokens  # a part of the text decides nothing
         return [
-            simulated(_quality(measured.simulation, gates)),
+            simulated(_quality(measured.simulation, gates) * is_whole),
             _rung("host", "the .pte on the host", measured.host, on_host),
         ]
     file = "a twin of the .pte" if any(run.file == TWIN for run in measured.runs) else "the .pte"

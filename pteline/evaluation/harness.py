@@ -13,14 +13,14 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.errors import InputError, suggestion
-from pteline.evaluation.ladder import LogitsOf
+from pteline.evaluation.logits import LogitsOf, ReferenceLogits
 from pteline.evaluation.measurements import Subject, TaskResult
 from pteline.evaluation.metrics import Window
-from pteline.evaluation.reference import greedy_answers
-from pteline.evaluation.subject import float_logits, open_subject
+from pteline.evaluation.subject import open_subject
+from pteline.model.reader import Checkpoint
+from pteline.model.reference import reference_of
 from pteline.process.progress import report_progress
 from pteline.runtime.generation import Sampling, generate
 
@@ -101,7 +101,7 @@ def run_tasks(
         return [generate(opened.session, tokenizer, prompt, sampling).text for prompt in prompts]
 
     def theirs(prompts: list[list[int]], count: int, stops: list[str]) -> list[str]:
-        return [tokenizer.decode(tokens) for tokens in greedy_answers(checkpoint, prompts, count, stops)]
+        return [tokenizer.decode(tokens) for tokens in reference_of(checkpoint).answers(prompts, count, stops)]
 
     def results_of(logits: Callable[[list[Window]], LogitsOf], continued: Continue) -> dict[str, dict[str, Any]]:
         model = _HarnessModel(tokenizer, opened.context, logits, continued)
@@ -113,7 +113,7 @@ def run_tasks(
             ) from None
 
     measured = results_of(opened.logits, ours)
-    reference = results_of(lambda windows: float_logits(checkpoint, windows), theirs)
+    reference = results_of(ReferenceLogits(checkpoint).once, theirs)
     return [
         TaskResult(
             task=task,

@@ -1,77 +1,108 @@
-"""What every backend's ladder shares: streamed logits, and scores against transformers."""
+"""The ladder: transformers, the float graph, the quantized simulation and the file, each scored on the same text."""
 
-from collections.abc import Callable
-from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pteline.checkpoint.reader import Checkpoint
-from pteline.evaluation.checks import MAX_LOGIT_ERROR, ROUNDING_MARGIN
-from pteline.evaluation.measurements import Score
-from pteline.evaluation.metrics import Scorer, Window
-from pteline.evaluation.reference import reference_head, reference_states
-from pteline.model.decoder import Head, Parts, final_residuals
-from pteline.model.graph import GRAPH_FILE, AttentionShape, Graph
-from pteline.model.graph_runner import GraphRunner, causal_attention
+from pteline.deferred import Function
+from pteline.evaluation.bench import Bench, Files, Findings
+from pteline.evaluation.exams import MediaExam, TextExam
+from pteline.evaluation.logits import GraphLogits, Logits, compare
+from pteline.evaluation.measurements import MEASUREMENTS_FILE, Excess, Measurements, MediaMeasurements, Score
+from pteline.evaluation.metrics import Window, excess_of, sqnr_db
+from pteline.evaluation.text_check import tokenizer_check
+from pteline.ir.model import Model, with_rows
+from pteline.ir.streaming import encoded
+from pteline.ir.torch_operators import TorchOperators
+from pteline.model.reader import Checkpoint
 
-_QUERIES_AT_ONCE = 512
-
-# The logits of a window, by its index, at its scored positions.
-LogitsOf = Callable[[int], Tensor]
-OnLayer = Callable[[int, int], None]
-
-
-def logits_of(
-    parts: Parts, folder: Path | None, windows: list[Window], on_layer: OnLayer = lambda done, total: None
-) -> LogitsOf:
-    """`folder` has the graph, if the model is a traced one."""
-    if folder and parts.spec.traced:
-        return _graph_logits(Graph.read(folder / GRAPH_FILE), parts, windows)
-    residuals, head = final_residuals(parts, [window.tokens[:-1] for window in windows], on_layer), Head(parts)
-    return lambda index: head(residuals[index][windows[index].scored])
+_FLOAT_SAMPLES = 2  # the float graph is right or wrong, and each sample costs a pass through the encoder
 
 
-def _graph_logits(graph: Graph, parts: Parts, windows: list[Window]) -> LogitsOf:
-    runner = GraphRunner(graph, parts)
-
-    def attend_exactly(shape: AttentionShape, *qkv: Tensor) -> Tensor:
-        # Pythia's scores reach 200,000, where float32 would leave this further from the truth than the file is.
-        q, k, v = (x.double() for x in qkv)
-        spans = ((start, start + _QUERIES_AT_ONCE) for start in range(0, len(q), _QUERIES_AT_ONCE))
-        return torch.cat([causal_attention(shape, q[start:stop], k[:stop], v[:stop]) for start, stop in spans]).float()
-
-    def run(window: Window) -> Tensor:
-        tokens = torch.tensor(window.tokens[:-1])
-        return runner(tokens, torch.arange(len(tokens)), attend_exactly, torch.tensor(window.scored))
-
-    return lambda index: run(windows[index])
-
-
-def reference_logits(checkpoint: Checkpoint, states: list[Tensor], windows: list[Window]) -> LogitsOf:
-    head = reference_head(checkpoint)
-    return lambda index: head(states[index][windows[index].scored])
-
-
-def compare(expected: LogitsOf, actual: LogitsOf, windows: list[Window]) -> Score:
-    scorer = Scorer()
-    for index, window in enumerate(windows):
-        scorer.add_window(expected(index), actual(index), window)
-    return scorer.score()
-
-
-def float32_error(checkpoint: Checkpoint, windows: list[Window], in_float32: LogitsOf, float_graph: Score) -> float:
-    """Return the most that a scored logit of transformers moves in float64, or 0 where that could decide nothing.
-
-    A traced graph is simulated with other rounding than it is run, so it is in doubt sooner.
-    """
-    if (ROUNDING_MARGIN if checkpoint.spec.traced else 1) * float_graph.max_logit_error <= MAX_LOGIT_ERROR:
-        return 0.0
-    states = reference_states(checkpoint, [window.tokens[:-1] for window in windows], dtype=torch.float64)
-    head = reference_head(checkpoint, torch.float64)
-    return max(float((head(states[n][w.scored]) - in_float32(n)).abs().max()) for n, w in enumerate(windows))
+@torch.no_grad()
+def climb(
+    out: Path,
+    bench: Function,
+    checkpoint: Checkpoint,
+    reference: Path,
+    context: Path,
+    quantized: Path,
+    model: Path,
+    twin: Path | None = None,
+    encoder: Path | None = None,
+    media: Path | None = None,
+    rotation_seed: int | None = None,
+    **bench_settings: Any,
+) -> None:
+    """`rotation_seed` is that of the residual which an encoder writes into, if it is rotated."""
+    exam, tokenizer = TextExam(checkpoint, reference, context), tokenizer_check(checkpoint.frontend.probes, reference)
+    file: Bench = bench(exam, Files(quantized, model, twin, encoder), **bench_settings)
+    found = file.examine()
+    Measurements(
+        float_graph=exam.whole.float_parity.score,
+        float32_error=exam.whole.float_parity.float32_error,
+        simulation=compare(exam.expected, file.simulated, found.simulated_text),
+        host=found.score,
+        context_excess=_context_excess(file, found),
+        excess=None if found.score else _emulator_excess(file, found),
+        parity_kl=found.parity_kl,
+        runs=found.runs,
+        build_checks=[tokenizer, *found.checks],
+        program=file.program,
+        media=(on_media := media and _climb_on_media(file, MediaExam(exam, media, rotation_seed))),
+        answers=(on_media.answers if on_media else []) + found.answers,
+        notes=found.notes,
+        warnings=found.warnings,
+    ).write(out / MEASUREMENTS_FILE)
 
 
-def repeated(windows: list[list[int]], length: int) -> list[int]:
-    return list(islice(cycle(token for window in windows for token in window), length))
+def _context_excess(file: Bench, found: Findings) -> Excess | None:
+    """Return what the long context adds to KL, on tokens that stand both at its end and in the first window."""
+    exam, first = file.exam, found.simulated_text[0]
+    places = dict(zip(exam.whole.places_of(first), first.scored, strict=False))
+    known = set(found.ran.positions(exam.whole.window([0]))) if found.score else places
+    if not (both := [place for place in places if place in known]):
+        return None
+    scored: Logits = found.ran if found.score else file.simulated
+    windows = exam.whole.window(both), Window.at(first.tokens, map(places.__getitem__, both))
+    return excess_of(*(compare(exam.expected, scored, [window]) for window in windows))
+
+
+def _emulator_excess(file: Bench, found: Findings) -> Excess:
+    spots = [file.exam.whole.window(found.ran.positions(file.exam.whole.window([0])))]
+    return excess_of(*(compare(file.exam.expected, logits, spots) for logits in (found.ran, file.simulated)))
+
+
+def _climb_on_media(file: Bench, exam: MediaExam) -> MediaMeasurements:
+    """The quantized encoder and decoder are also scored apart, each beside the other's float form."""
+    file.simulated.forget()
+    file.unrounded.forget()
+    found, decoder = file.examine_media(exam), file.checkpoint.model()
+
+    def in_float_decoder(rows: Tensor, windows: list[Window]) -> Score:
+        return _score(
+            exam, GraphLogits(TorchOperators(Model(decoder.graph, with_rows(decoder.weights, rows)))), windows
+        )
+
+    ours = encoded(TorchOperators(file.checkpoint.media_model()), exam.normalized(exam.first_inputs(_FLOAT_SAMPLES)))
+    plain = found.rows @ exam.basis.T
+    return MediaMeasurements(
+        medium=exam.preprocessing.medium,
+        samples=len(exam.windows),
+        is_built_in=exam.stored.is_built_in,
+        float_graph=in_float_decoder(ours, exam.windows[:_FLOAT_SAMPLES]),
+        encoder=in_float_decoder(plain, exam.windows),
+        encoder_snr_db=sqnr_db(exam.float_rows, plain),
+        decoder=_score(exam, file.simulation(rows=exam.float_rows @ exam.basis), exam.windows),
+        whole=found.score,
+        build_checks=found.checks,
+        answers=found.answers,
+        excess=found.excess,
+    )
+
+
+def _score(exam: MediaExam, logits: Logits, windows: list[Window]) -> Score:
+    logits.prepare(windows)
+    return compare(exam.expected, logits, windows)

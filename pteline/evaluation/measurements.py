@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Literal
 
+from pteline.checkpoint.medium import Medium
+from pteline.deferred import Function
 from pteline.files import file_digest
-from pteline.model.encoder_spec import Medium
 from pteline.records import Record, Stored
 from pteline.runtime.program import ProgramSummary
 
 MEASUREMENTS_FILE = "measurements.json"
-MEDIA_MEASUREMENTS_FILE = "media_measurements.json"
 FLOAT_PARITY_FILE = "float_parity.json"
 TWIN = "twin"
 
@@ -54,7 +54,7 @@ class TaskResult(Record):
 
 
 class Simulation(Record):
-    function: str  # a backend's `simulate_function`
+    function: Function  # a backend's `simulation`
     quantized: Path
     context: int
 

@@ -30,6 +30,10 @@ class Window:
         return cls(tokens, only[0], only)
 
     @property
+    def fed(self) -> tuple[int, ...]:
+        return tuple(self.tokens[:-1])
+
+    @property
     def scored(self) -> list[int]:
         return list(self.only or range(self.first, len(self.tokens) - 1))
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from pteline.evaluation.ladder import repeated
 from pteline.evaluation.metrics import Window, session_logits
+from pteline.quant.windows import repeated
 from pteline.runtime.paged import PagedModel
 
 _CONVERSATIONS, _LONGEST, _DECODED = 3, 96, 24

@@ -9,12 +9,12 @@ from typing import Any
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
 
+from pteline.checkpoint.medium import NOUNS
 from pteline.device.tables import speed_table, tuning_table
 from pteline.device.tuning import TUNING_REPORT_FILES, Tuning
 from pteline.evaluation.figures import Figures
 from pteline.evaluation.gates import Verdict
 from pteline.evaluation.plots import draw_plots, draw_tuning
-from pteline.model.encoder_spec import NOUNS
 from pteline.runtime.program import grouped
 from pteline.store.bundle import MARKDOWN_REPORT_FILE, REPORT_FILE
 

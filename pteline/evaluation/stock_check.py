@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pteline.checkpoint.reader import Checkpoint
 from pteline.evaluation.checks import agreement_check, no_problems
 from pteline.evaluation.continuations import Continuation, Vocabulary, judge_continuations
 from pteline.evaluation.measurements import Check
 from pteline.evaluation.metrics import session_logits
+from pteline.model.reader import Checkpoint
 from pteline.runtime.session import Session
 from pteline.runtime.stock import StockAnswer, text_runner_answer
 from pteline.runtime.stock_tokenizer import StockTokenizer

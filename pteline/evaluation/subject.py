@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from pkgutil import resolve_name
 
-from pteline.checkpoint.reader import Checkpoint
 from pteline.errors import InputError
-from pteline.evaluation.ladder import LogitsOf, reference_logits
+from pteline.evaluation.logits import LogitsOf
 from pteline.evaluation.measurements import Subject
 from pteline.evaluation.metrics import Window, session_logits
-from pteline.evaluation.reference import reference_states
+from pteline.model.reader import Checkpoint
+from pteline.quant.simulation import QuantizedModel
 from pteline.runtime.session import Session, has_static_graphs, open_session
 
 
@@ -24,14 +22,10 @@ class OpenSubject:
 
 def open_subject(subject: Subject, checkpoint: Checkpoint) -> OpenSubject:
     if simulation := subject.simulation:
-        logits = partial(resolve_name(simulation.function), checkpoint.spec, simulation.quantized)
-        return OpenSubject(simulation.context, logits, None)
+        logits = simulation.function(QuantizedModel(simulation.quantized, checkpoint.spec))
+        return OpenSubject(simulation.context, logits.once, None)
     session = _open(subject.model, checkpoint)
     return OpenSubject(session.context, lambda windows: lambda index: session_logits(session, windows[index]), session)
-
-
-def float_logits(checkpoint: Checkpoint, windows: list[Window]) -> LogitsOf:
-    return reference_logits(checkpoint, reference_states(checkpoint, [window.tokens for window in windows]), windows)
 
 
 def _open(model: Path, checkpoint: Checkpoint) -> Session:

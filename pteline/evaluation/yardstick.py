@@ -1,13 +1,12 @@
 """Scoring a .pte against its float model on a text of the user's choosing."""
 
 import torch
-from torch import Tensor
 
-from pteline.checkpoint.reader import Checkpoint
-from pteline.evaluation.ladder import compare
+from pteline.evaluation.logits import ReferenceLogits
 from pteline.evaluation.measurements import Score, Subject
-from pteline.evaluation.metrics import Window
-from pteline.evaluation.subject import float_logits, open_subject
+from pteline.evaluation.metrics import Scorer, Window
+from pteline.evaluation.subject import open_subject
+from pteline.model.reader import Checkpoint
 from pteline.process.progress import report_progress
 from pteline.quant.windows import cut
 
@@ -21,10 +20,8 @@ def yardstick_windows(tokens: list[int], window_tokens: int, count: int) -> list
 def score_text(subject: Subject, checkpoint: Checkpoint, tokens: list[int], window_tokens: int, count: int) -> Score:
     opened = open_subject(subject, checkpoint)
     windows = yardstick_windows(tokens, min(window_tokens, opened.context), count)
-    expected, actual = float_logits(checkpoint, windows), opened.logits(windows)
-
-    def reporting(index: int) -> Tensor:
+    expected, actual, scorer = ReferenceLogits(checkpoint).once(windows), opened.logits(windows), Scorer()
+    for index, window in enumerate(windows):
         report_progress(index, len(windows))
-        return actual(index)
-
-    return compare(expected, reporting, windows)
+        scorer.add_window(expected(index), actual(index), window)
+    return scorer.score()

@@ -26,7 +26,7 @@ def carry_out(
     scratch.mkdir(parents=True)
     call = Call(
         label=str(offer),
-        function=f"{__name__}:run_order",
+        function=run_order,
         arguments={"order": order, "serial": offer.serial, "lab": lab, "cache": workspace.lab_files},
         log=log,
         deadline_seconds=_HOST_SECONDS if offer.serial == HOST else math.inf,

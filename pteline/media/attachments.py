@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pteline.checkpoint.preprocessing import IDEFICS_BORDER, Preprocessing
 from pteline.errors import InputError
 from pteline.media.pictures import grid_of, normalization, open_picture, picture_size, tiles_of
 from pteline.media.sounds import chunks_in, open_sound
+from pteline.model.encoders.preprocessing import IDEFICS_BORDER, Preprocessing
 
 if TYPE_CHECKING:
     from torch import Tensor

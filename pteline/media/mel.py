@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pteline.checkpoint.preprocessing import SoundSettings
-from pteline.model.decoder import Linear
+from pteline.model.encoders.preprocessing import SoundSettings
 
 _HIGHEST_HERTZ = 8000.0
 _QUIETEST, _DECADES = 1e-10, 8.0
@@ -24,16 +23,16 @@ class MelPower(nn.Module):
         size, bins = settings.n_fft, settings.n_fft // 2 + 1
         angles = (torch.arange(bins).outer(torch.arange(size)) % size).double() * (2 * math.pi / size)
         self.real, self.imaginary = (
-            Linear((x * torch.hann_window(size)).float()) for x in (angles.cos(), angles.sin())
+            nn.Buffer((x * torch.hann_window(size)).float()) for x in (angles.cos(), angles.sin())
         )
         bank = mel_filter_bank(
             bins, settings.feature_size, 0.0, _HIGHEST_HERTZ, settings.sampling_rate, "slaney", "slaney"
         )
-        self.bands = Linear(torch.from_numpy(bank).T.float().contiguous())
+        self.bands = nn.Buffer(torch.from_numpy(bank).T.float().contiguous())
 
     def forward(self, frames: Tensor) -> Tensor:
-        real, imaginary = self.real(frames), self.imaginary(frames)
-        return self.bands(real * real + imaginary * imaginary)
+        real, imaginary = functional.linear(frames, self.real), functional.linear(frames, self.imaginary)
+        return functional.linear(real * real + imaginary * imaginary, self.bands)
 
 
 def log_mel(samples: Tensor, settings: SoundSettings, power_of: Callable[[Tensor], Tensor]) -> Tensor:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from pteline.checkpoint.preprocessing import PictureSettings
 from pteline.errors import InputError
+from pteline.model.encoders.preprocessing import PictureSettings
 
 Array = numpy.ndarray[Any, Any]
 Size = tuple[int, int]  # width and height

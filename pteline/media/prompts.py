@@ -7,11 +7,11 @@ from itertools import count, islice
 
 from pteline.checkpoint.chat import Conversation, mark_of
 from pteline.checkpoint.edge_rules import CONTENT
-from pteline.checkpoint.preprocessing import Preprocessing
+from pteline.checkpoint.medium import NOUNS, Medium
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.errors import InputError
 from pteline.media.attachments import Attachment
-from pteline.model.encoder_spec import NOUNS, Medium
+from pteline.model.encoders.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 
 from pteline.checkpoint.chat import TEMPLATE_DATE, Conversation, mark_of
-from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.data.rows import MediaSample
 from pteline.data.samples import Purpose
@@ -18,6 +17,7 @@ from pteline.media.pictures import open_picture
 from pteline.media.prompts import Prompt, Prompter, check_fits, marked
 from pteline.media.sounds import open_sound
 from pteline.media.synthesis import synthesized_sound
+from pteline.model.encoders.preprocessing import Preprocessing
 from pteline.records import Record
 
 # Each costs a pass through the float encoder, and then its tokens in every pass through the decoder.

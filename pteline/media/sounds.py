@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy
 
-from pteline.checkpoint.preprocessing import SoundSettings
 from pteline.errors import InputError
+from pteline.model.encoders.preprocessing import SoundSettings
 
 Array = numpy.ndarray[Any, Any]
 

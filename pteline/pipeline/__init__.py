@@ -1,1 +1,1 @@
-"""Private. The six stages as a graph of cached steps, free of Prefect."""
+"""Private. Planning a run, carrying out its steps, and what it leaves."""

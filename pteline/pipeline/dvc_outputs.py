@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pteline.cache.step import Step
 from pteline.errors import InputError
 from pteline.evaluation.figures import FIGURES_FILE, Figures
 from pteline.files import move_into_place, partial_name, write_atomically
+from pteline.pipeline.dvc_keys import own_keys
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.recording import standing_bundles
-from pteline.pipeline.step import Step
 from pteline.pipeline.summary import Summary
+from pteline.request.dvc_project import KEYS_FOLDER
 
 FINGERPRINT_FILE = "fingerprint.json"
 METRICS_FILE = "metrics.json"
@@ -23,8 +25,9 @@ _PLOTS = {"error": {"block", "error"}, "bytes": {"block", "mb"}, "size": {"mb", 
 
 
 def check_replaceable(out: Path, stages: Sequence[str]) -> None:
-    """Refuse to write these stages' outputs over anything that pteline did not write."""
+    """Refuse to write these stages' outputs over anything that pteline did not write. With none, check the keys."""
     places = [out / stage for stage in stages] + [out / FINGERPRINT_FILE] * ("calibrate" in stages)
+    places += [out / KEYS_FOLDER] * (not stages or "calibrate" in stages)
     places += [out / METRICS_FILE, *(out / PLOTS_FOLDER / plot for plot in _PLOTS)] * ("validate" in stages)
     for place in places:
         if foreign := next(_foreign_files(place), None):
@@ -40,7 +43,7 @@ def _foreign_files(place: Path) -> Iterator[Path]:
 
 
 def _is_our_figures(place: Path, content: Any) -> bool:
-    if place.name == FINGERPRINT_FILE:
+    if place.name in (FINGERPRINT_FILE, KEYS_FOLDER):
         return isinstance(content, dict) and set(content) <= {"format_version", "steps"}
     rows = list(content.values()) if isinstance(content, dict) and place.name == METRICS_FILE else content
     keys = {"kl", "ppl_ratio", "size_bytes"} if place.name == METRICS_FILE else _PLOTS.get(place.name, {""})
@@ -53,21 +56,28 @@ def _content(path: Path) -> Any:
 
 
 def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path) -> None:
-    steps = [step for step in execution.steps if step.stage == stage and step.is_output and step in execution.outcomes]
+    steps = [
+        step
+        for step in execution.steps()
+        if step.stage == stage and step.is_output and step.label in execution.outcomes
+    ]
     staged = out / partial_name()
     try:
         staged.mkdir(parents=True)
         with standing_bundles(execution) as bundles:
             for step in steps:
-                _copy(bundles.get(step.target or "") or execution.outcomes[step].artifact.folder, staged / _place(step))
-        keys = {step.label: execution.outcomes[step].artifact.key for step in steps}
+                _copy(
+                    bundles.get(step.target or "") or execution.outcomes[step.label].artifact.folder,
+                    staged / _place(step),
+                )
+        keys = {step.label: execution.outcomes[step.label].artifact.key for step in steps}
         files = sorted([_MARKER_FILE, *(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())])
         (staged / _MARKER_FILE).write_text(_json({"format_version": 1, "keys": keys, "files": files}))
         move_into_place(staged, out / stage)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
-    if stage == "calibrate":
-        write_atomically(out / FINGERPRINT_FILE, _json(_fingerprint(execution)))
+    if stage == "calibrate" and not (out / KEYS_FOLDER).exists():  # a dvc.yaml without `plan` has this in its place
+        write_atomically(out / FINGERPRINT_FILE, _json({"format_version": 1, "steps": own_keys(execution.request)}))
     if stage == "validate":
         metrics = {
             name: t.metrics.model_dump(mode="json", exclude={"simulated"})
@@ -81,7 +91,7 @@ def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path)
 def _write_plots(steps: list[Step], execution: Execution, folder: Path) -> None:
     """A file for each target and plot, since DVC draws one line for each file."""
     for step in steps:
-        figures = Figures.read(execution.outcomes[step].artifact.folder / FIGURES_FILE)
+        figures = Figures.read(execution.outcomes[step.label].artifact.folder / FIGURES_FILE)
         blocks = list(enumerate(figures.blocks))
         plots: dict[str, list[dict[str, object]]] = {
             "error": [{"block": n, "name": b.name, "error": b.error} for n, b in blocks if b.error is not None],
@@ -92,11 +102,6 @@ def _write_plots(steps: list[Step], execution: Execution, folder: Path) -> None:
             (folder / name).mkdir(parents=True, exist_ok=True)
             if rows:
                 write_atomically(folder / name / f"{step.target}.json", _json(rows))
-
-
-def _fingerprint(execution: Execution) -> dict[str, object]:
-    """All that DVC cannot see by itself: code, library versions, the checkpoint, text and recipes."""
-    return {"format_version": 1, "steps": {step.label: step.key({}) for step in execution.steps}}
 
 
 def _place(step: Step) -> Path:

@@ -5,19 +5,20 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import Timeout
 
+from pteline.cache.building import Outcome, Work, build_in_child
+from pteline.cache.slots import Slots
+from pteline.cache.step import Result, Step
 from pteline.errors import GateError, PtelineError, as_named_error, disk_full
-from pteline.model.spec import parameter_count
-from pteline.pipeline.building import Outcome, Work, build_in_child
-from pteline.pipeline.graph import steps_of
-from pteline.pipeline.memory import RESIDENT_BYTES, memory_of
+from pteline.model.graphs import parameter_count
+from pteline.pipeline.peak_memory import JOB_BYTES, RESIDENT_BYTES
 from pteline.pipeline.remote_jobs import Done, RemoteJob, fetched, remote_job_for
-from pteline.pipeline.request import Request
-from pteline.pipeline.slots import Slots
-from pteline.pipeline.step import Step
 from pteline.process.warm import WarmStarter
+from pteline.request.resolving import Request
+from pteline.stages.in_order import list_steps
 from pteline.store.artifacts import Artifact, ArtifactRecord
 from pteline.store.shared import SharedStore
 from pteline.store.workspace import Reference
@@ -37,22 +38,12 @@ class Event:
 
 
 class Execution:
-    """One run's steps, and how each has ended so far."""
+    """How each step of one run has ended so far, by its label."""
 
     # Without a __dict__, Prefect records this parameter by name and does not walk through it.
     __slots__ = (
-        "_slots",
-        "cache_warning",
-        "cancelled",
-        "failures",
-        "logs",
-        "on_event",
-        "outcomes",
-        "recorded",
-        "request",
-        "send",
-        "starter",
-        "steps",
+        *("request", "logs", "on_event", "dispatch", "send", "starter", "cancelled", "_slots"),
+        *("outcomes", "failures", "recorded", "cache_warning", "ended_tasks"),
     )
 
     def __init__(
@@ -61,39 +52,43 @@ class Execution:
         logs: Path,
         jobs: int,
         on_event: Callable[[Event], None],
-        steps: list[Step] | None = None,
+        dispatch: Callable[..., Any] | None = None,
     ) -> None:
-        self.request = request
-        self.steps = steps or steps_of(request)
-        self.logs = logs
-        self.on_event = on_event
-        self.outcomes: dict[Step, Outcome] = {}
-        self.failures: dict[Step, PtelineError] = {}
+        self.request, self.logs, self.on_event = request, logs, on_event
+        self.dispatch = dispatch if request.has_server else None
+        self.send: Send | None = None  # to a cluster, while the flow has one
+        self.starter, self.cancelled, limit = WarmStarter(), threading.Event(), request.config.max_memory
+        self._slots = Slots(jobs, limit and limit - RESIDENT_BYTES)
+        self.outcomes: dict[str, Outcome] = {}
+        self.failures: dict[str, PtelineError] = {}
         self.recorded: list[Path] | PtelineError = []  # DVC's files for git, or why there are none
         self.cache_warning: str | None = None
-        self.cancelled = threading.Event()
-        self.starter = WarmStarter()
-        self.send: Send | None = None  # to a cluster, while the flow has one
-        limit = request.config.max_memory
-        self._slots = Slots(jobs, limit and limit - RESIDENT_BYTES)
+        self.ended_tasks: int | None = None  # once a flow has seen all of them end
 
-    @property
-    def artifacts(self) -> dict[Step, Artifact]:
-        return {step: outcome.artifact for step, outcome in self.outcomes.copy().items()}
+    def steps(self) -> list[Step]:
+        """Return every step of the run, whether or not it has run."""
+        found = {label: outcome.artifact for label, outcome in self.outcomes.copy().items()}
+        return [result.step for result in list_steps(self.request, lambda step: found.get(step.label))]
 
-    def ready(self) -> list[Step]:
-        """Steps that have not ended, and whose inputs are all there and accepted."""
-        ended = self.outcomes.keys() | self.failures.keys()
-        usable = self.outcomes.keys() - self.failures.keys()
-        return [step for step in self.steps if step not in ended and usable.issuperset(self.parents_of(step))]
+    def build(self, step: Step) -> Result:
+        """Reuse the step's artifact or make it. An error, a rejection among them, is kept and raised."""
+        self.failures.pop(step.label, None)  # of an earlier try
+        try:
+            if step.label not in self.outcomes:
+                self._succeed(step, self._reused_or_built(step))
+            if reason := step.rejection(artifact := self.outcomes[step.label].artifact):
+                raise GateError(reason)
+        except Exception as error:
+            self.failures[step.label] = self.explain(error)
+            self.on_event(Event(step, "failed"))
+            raise self.failures[step.label] from None
+        return Result(step, artifact)
 
-    def parents_of(self, step: Step) -> list[Step]:
-        """Without those that were dropped."""
-        return [parent for parent in step.parents if parent in self.steps]
-
-    def stored(self, step: Step) -> Artifact | None:
-        artifact = self.request.workspace.artifacts.find(step.key(self.artifacts))
-        return artifact if artifact and step.still_holds(artifact) else None
+    def fail_unfinished(self, error: BaseException) -> None:
+        """Put an error that no step raised on those that could have run next."""
+        for step in self.steps():
+            if step.has_inputs and step.label not in self.outcomes:
+                self.failures.setdefault(step.label, self.explain(error))
 
     def _share(self, step: Step, artifact: Artifact, is_new: bool) -> None:
         """Upload a result to the shared cache. That is optional, so a failure is a warning and ends the uploads."""
@@ -105,39 +100,27 @@ class Execution:
         except (PtelineError, OSError) as error:
             self.cache_warning = f"cache.remote lacks {step.label} and later steps, until the next run. {error}"
 
-    def build(self, step: Step) -> Outcome:
-        """Reuse the step's artifact or make it. If another run is making it, wait for that one."""
-        key = step.key(self.artifacts)
+    def _reused_or_built(self, step: Step) -> Outcome:
+        """If another run is making the artifact, wait for that one."""
+        key, shared = step.key, self.request.shared if step.is_shared else None
         with self._sole_builder(step, key):
-            if artifact := self.stored(step):
+            if (artifact := self.request.workspace.artifacts.find(key)) and step.still_holds(artifact):
                 return Outcome(artifact, cached=True)
-            shared = self.request.shared if step.is_shared else None
-            if (
-                shared
-                and not self.cache_warning
-                and (record := shared.record(key))
-                and (artifact := shared.pull(record))
-            ):
+            record = shared and not self.cache_warning and shared.record(key)
+            if shared and record and (artifact := shared.pull(record)):
                 return Outcome(artifact, cached=True)
             if shared and self.send and not step.stays_here:
                 return self._build_elsewhere(step, self._work(step, key), shared, self.send)
             return self._build_here(step, self._work(step, key))
 
-    def succeed(self, step: Step, outcome: Outcome) -> None:
+    def _succeed(self, step: Step, outcome: Outcome) -> None:
         if outcome.cached:
             self._share(step, outcome.artifact, is_new=False)
-        reference = Reference(key=outcome.artifact.key, ingredients=step.ingredients(self.artifacts))
+        reference = Reference(key=outcome.artifact.key, ingredients=step.ingredients)
         self.request.workspace.set_reference(reference_name(self.request, step), reference)
-        self.outcomes[step] = outcome
-        self.steps = [other for other in self.steps if not other.is_dropped({step: outcome.artifact})]
-        if reason := step.rejection(outcome.artifact):
-            self.failures[step] = GateError(reason)
-        state = "failed" if reason else "reused" if outcome.cached else "built"
-        self.on_event(Event(step, state, seconds=outcome.seconds))
-
-    def fail(self, step: Step, error: BaseException) -> None:
-        self.failures[step] = self.explain(error)
-        self.on_event(Event(step, "failed"))
+        self.outcomes[step.label] = outcome
+        if not step.rejection(outcome.artifact):
+            self.on_event(Event(step, "reused" if outcome.cached else "built", seconds=outcome.seconds))
 
     def explain(self, error: BaseException) -> PtelineError:
         named = as_named_error(error)
@@ -148,18 +131,10 @@ class Execution:
 
     def forget_other_steps(self) -> None:
         """Drop the references of shards that these targets no longer have, so that `gc` can free them."""
-        paths = {self.request.workspace.references / f"{reference_name(self.request, s)}.json" for s in self.steps}
+        paths = {self.request.workspace.references / f"{reference_name(self.request, s)}.json" for s in self.steps()}
         for folder in {path.parent for path in paths}:
             for stale in set(folder.glob("*.json")) - paths:
                 stale.unlink(missing_ok=True)
-
-    def run_in_order(self, wanted: list[Step]) -> None:
-        """Run steps one after another, with no Prefect."""
-        while step := next((step for step in self.ready() if step in wanted), None):
-            try:
-                self.succeed(step, self.build(step))
-            except (PtelineError, OSError) as error:
-                self.fail(step, error)
 
     @contextlib.contextmanager
     def _sole_builder(self, step: Step, key: str) -> Iterator[None]:
@@ -179,11 +154,11 @@ class Execution:
     def _work(self, step: Step, key: str) -> Work:
         return Work(
             label=step.label,
-            function=step.function,
+            functions=step.functions,
             key=key,
             deadline_seconds=60 * self._deadline_minutes() + step.waiting_seconds,
             uses_all_cores=step.uses_all_cores,
-            memory_bytes=memory_of(self.request, step),
+            memory_bytes=JOB_BYTES + step.memory_bytes,
             resumes=step.resumes,
         )
 
@@ -192,7 +167,7 @@ class Execution:
             if "done" in message:
                 self.on_event(Event(step, "running", message["done"] / message["total"]))
 
-        arguments, workspace = step.arguments(self.artifacts), self.request.workspace
+        arguments, workspace = step.arguments, self.request.workspace
         slot = self._slots.take(work.uses_all_cores, work.memory_bytes)
         with contextlib.nullcontext() if step.waiting_seconds else slot:
             self.on_event(Event(step, "running"))
@@ -202,7 +177,7 @@ class Execution:
 
     def _build_elsewhere(self, step: Step, work: Work, shared: SharedStore, send: Send) -> Outcome:
         self.on_event(Event(step, "running"))
-        done = send(remote_job_for(self.request, step, work, self.artifacts, shared))
+        done = send(remote_job_for(self.request, step, work, shared))
         artifact = fetched(shared, ArtifactRecord(key=work.key, files=done.files))
         return Outcome(artifact, False, done.seconds, done.peak_rss_bytes)
 
@@ -213,15 +188,15 @@ class Execution:
 
 @contextlib.contextmanager
 def executing(
-    request: Request, jobs: int, on_event: Callable[[Event], None], steps: list[Step] | None = None
+    request: Request, jobs: int, on_event: Callable[[Event], None], dispatch: Callable[..., Any]
 ) -> Iterator[Execution]:
-    """Of an export, unless other `steps` are given."""
     with request.workspace.in_use():
-        execution = Execution(request, request.workspace.new_log_folder(), jobs, on_event, steps)
-        if not steps:
-            execution.forget_other_steps()
+        execution = Execution(request, request.workspace.new_log_folder(), jobs, on_event, dispatch)
         with contextlib.closing(execution.starter):
             yield execution
+        # Which shards a tuned target has is known only once it has chosen.
+        if all(step.label in execution.outcomes for step in execution.steps() if step.piece == "choice"):
+            execution.forget_other_steps()
 
 
 def reference_name(request: Request, step: Step) -> str:

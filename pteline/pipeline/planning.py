@@ -3,21 +3,22 @@
 from collections.abc import Iterable
 from math import ceil
 
+from pteline.cache.slots import available_cores, machine_memory
+from pteline.cache.step import STAGES, Step
 from pteline.data.rendering import Survey
 from pteline.data.samples import Purpose
 from pteline.device.tuning import Setting
 from pteline.errors import DiskFullError
-from pteline.model.spec import parameter_count
+from pteline.model.graphs import parameter_count
 from pteline.pipeline.execution import reference_name
-from pteline.pipeline.graph import steps_of
-from pteline.pipeline.memory import cache_bytes, check_memory, peak_bytes
-from pteline.pipeline.request import Request, Target
-from pteline.pipeline.slots import available_cores, machine_memory
-from pteline.pipeline.step import STAGES, Artifacts, Step
-from pteline.quant.encodings import Precision, precision_table
-from pteline.quant.methods import EFFORTS, Effort, estimated_core_seconds
+from pteline.pipeline.peak_memory import check_memory, peak_bytes
+from pteline.quant.effort import EFFORTS, Effort, estimated_core_seconds
+from pteline.quant.encodings import Precision, precisions_of
 from pteline.quant.recipe import Gates
 from pteline.records import Record
+from pteline.request.resolving import Request, Target
+from pteline.stages import memory
+from pteline.stages.in_order import list_steps
 from pteline.store.artifacts import Artifact
 
 _CORE_SCALING = 0.7
@@ -79,12 +80,13 @@ def make_plan(request: Request, jobs: int | None = None) -> Plan:
 
 def check_room(request: Request, stages: tuple[str, ...] = STAGES) -> None:
     """In memory and on disk."""
-    if peak_bytes(request, steps_of(request), 1) > (request.config.max_memory or machine_memory()):
+    steps = [result.step for result in list_steps(request)]
+    if peak_bytes(request, steps, 1) > (request.config.max_memory or machine_memory()):
         sent = bool(request.config.dask)
         here = [step for step in reasons_to_run(request) if step.stays_here or not (sent and step.is_shared)]
         check_memory(request, [step for step in here if step.stage in stages])
     free = request.workspace.free_bytes()
-    if free > _DISK_MARGIN + _disk_bytes(steps_of(request)):
+    if free > _DISK_MARGIN + _disk_bytes(steps):
         return
     needed = _DISK_MARGIN + _disk_bytes(step for step in reasons_to_run(request) if step.stage in stages)
     if free < needed:
@@ -95,29 +97,26 @@ def check_room(request: Request, stages: tuple[str, ...] = STAGES) -> None:
 
 
 def _disk_bytes(steps: Iterable[Step]) -> int:
-    """Alternatives have the same label, and only one of them runs."""
-    return sum({step.label: step.disk_bytes for step in steps}.values())
+    return sum(step.disk_bytes for step in steps)
 
 
 def reasons_to_run(request: Request) -> dict[Step, str]:
-    """The steps that a run would not reuse, each with its reason."""
-    artifacts: dict[Step, Artifact] = {}
-    reasons = {}
-    for step in steps_of(request):
-        if step.is_dropped(artifacts):
-            continue
-        has_inputs = all(parent in artifacts or parent.is_dropped(artifacts) for parent in step.parents)
-        artifact = _reusable(request, step, step.key(artifacts)) if has_inputs else None
-        if artifact and step.still_holds(artifact):
-            artifacts[step] = artifact
-        elif artifact:
-            is_release = step.stage == "publish"
-            reasons[step] = (
-                "the release is missing, damaged or not the latest" if is_release else "no device has run it"
-            )
-        else:
-            reasons[step] = _why(request, step, artifacts)
-    return reasons
+    """Return the steps that a run would not reuse, each with its reason."""
+    outdated = set()
+
+    def find(step: Step) -> Artifact | None:
+        if (artifact := _reusable(request, step, step.key)) and not step.still_holds(artifact):
+            outdated.add(step)
+        return None if step in outdated else artifact
+
+    def reason(step: Step) -> str:
+        if step not in outdated:
+            return _why(request, step)
+        return (
+            "the release is missing, damaged or not the latest" if step.stage == "publish" else "no device has run it"
+        )
+
+    return {result.step: reason(result.step) for result in list_steps(request, find) if not result.artifact}
 
 
 def _reusable(request: Request, step: Step, key: str) -> Artifact | None:
@@ -128,17 +127,18 @@ def _reusable(request: Request, step: Step, key: str) -> Artifact | None:
     return Artifact(key, request.workspace.artifacts.root / key, record.files) if record else None
 
 
-def _why(request: Request, step: Step, artifacts: Artifacts) -> str:
+def _why(request: Request, step: Step) -> str:
     previous = request.workspace.reference(reference_name(request, step))
     if previous is None:
         return "never built"
-    changed = [name for name, digest in step.ingredients(artifacts).items() if previous.ingredients.get(name) != digest]
+    changed = [name for name, digest in step.ingredients.items() if previous.ingredients.get(name) != digest]
     if changed:
         return f"{', '.join(changed)} changed"
-    waiting = [parent.stage for parent in step.parents if parent not in artifacts]
+    waiting = [result.step.stage for result in step.inputs if not result.artifact]
     if not waiting:
         return "its artifact is missing or damaged"
-    return "" if waiting[-1] == step.stage else f"follows {waiting[-1]}"
+    latest = max(waiting, key=STAGES.index)
+    return "" if latest == step.stage else f"follows {latest}"
 
 
 def _quantize_seconds(request: Request, target: Target, effort: Effort) -> int:
@@ -156,7 +156,7 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str], job
         stages[stage] = StagePlan(
             cached=not found and not target.unavailable, reasons=[why for why in dict.fromkeys(found) if why]
         )
-    steps = [step for step in steps_of(request) if step.target in (None, target.name)]
+    steps = [result.step for result in list_steps(request) if result.step.target in (None, target.name)]
     return TargetPlan(
         backend=options.backend,
         quantization=options.quantization,
@@ -169,12 +169,12 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str], job
         quantize_seconds={effort: _quantize_seconds(request, target, effort) for effort in EFFORTS},
         precision=[]
         if target.budget.max_bytes
-        else precision_table(spec, target.encodings, target.encoder.encodings if target.encoder else None),
+        else precisions_of(spec, target.encodings, target.media.encodings if target.media else None),
         shards=[
             ShardPlan(first_layer=s.start, last_layer=s.stop - 1, weight_bytes=s.weight_bytes) for s in target.shards
         ],
         file_bytes=target.file_bytes,
-        kv_cache_bytes=cache_bytes(spec, target),
+        kv_cache_bytes=memory.of_cache(spec, target),
         peak_memory_bytes=peak_bytes(request, steps, jobs),
         stages=stages,
         unavailable=target.unavailable and str(target.unavailable),

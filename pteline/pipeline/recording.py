@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pteline.errors import PtelineError
-from pteline.pipeline.dvc_project import record_releases, recording_root
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.summary import summarize
+from pteline.request.dvc_project import record_releases, recording_root
 from pteline.store.channels import standing_version
 from pteline.store.pulling import pull
 

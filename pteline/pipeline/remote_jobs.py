@@ -8,16 +8,17 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from pteline.backends import BACKENDS
-from pteline.checkpoint.reader import Checkpoint
+from pteline.cache.building import Outcome, Work, build_in_child
+from pteline.cache.fingerprint import code_digest, library_versions
+from pteline.cache.slots import Slots, available_cores
+from pteline.cache.step import Step
+from pteline.deferred import address_of
 from pteline.errors import PtelineError, UnavailableError
 from pteline.files import value_digest
-from pteline.pipeline.building import Outcome, Work, build_in_child
-from pteline.pipeline.fingerprint import code_digest, library_versions
-from pteline.pipeline.request import Request
-from pteline.pipeline.slots import Slots, available_cores
-from pteline.pipeline.step import Artifacts, Step
+from pteline.model.reader import Checkpoint
 from pteline.process.warm import WarmStarter
 from pteline.records import Record
+from pteline.request.resolving import Request
 from pteline.store.artifacts import Artifact, ArtifactRecord
 from pteline.store.shared import SharedStore
 from pteline.store.workspace import Workspace, default_root
@@ -39,23 +40,22 @@ class Done(Record):
     peak_rss_bytes: int
 
 
-def remote_job_for(request: Request, step: Step, work: Work, artifacts: Artifacts, shared: SharedStore) -> RemoteJob:
+def remote_job_for(request: Request, step: Step, work: Work, shared: SharedStore) -> RemoteJob:
     """Also puts its inputs into the store."""
 
-    def sent(need: Step) -> ArtifactRecord:
-        artifact = artifacts[need]
+    def sent(artifact: Artifact) -> ArtifactRecord:
         shared.push_files({digest: artifact.folder / name for name, digest in artifact.files.items()})
         return ArtifactRecord(key=artifact.key, files=artifact.files)
 
-    settings = dict(step.settings)
+    settings = dict(step.job.settings)
     if checkpoint := settings.pop("checkpoint", None):
         shared.push_files({digest: checkpoint.paths[name] for name, digest in checkpoint.files.items()})
     target = next((t for t in request.targets if t.name == step.target and step.stage != "quantize"), None)
     return RemoteJob(
         work=work,
         store=shared.location,
-        settings=to_jsonable_python(settings),
-        needs={name: list(map(sent, n)) if isinstance(n, list) else sent(n) for name, n in step.needs.items()},
+        settings=to_jsonable_python(settings, fallback=address_of),
+        needs=step.each_need(sent),
         checkpoint=checkpoint,
         backend=target and target.backend.name,
         versions=_versions(work, target.tool_versions if target else {}),
@@ -104,7 +104,8 @@ def _inputs(job: RemoteJob, shared: SharedStore, workspace: Workspace) -> dict[s
 
 
 def _versions(work: Work, tools: Mapping[str, str]) -> dict[str, str]:
-    return {"pteline's code": code_digest(work.function)[:12], **library_versions(work.function), **tools}
+    libraries = {name: version for each in work.functions for name, version in library_versions(each).items()}
+    return {"pteline's code": value_digest(list(map(code_digest, work.functions)))[:12], **libraries, **tools}
 
 
 def _check_versions(job: RemoteJob) -> None:

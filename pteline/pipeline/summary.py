@@ -3,18 +3,17 @@
 from pathlib import Path
 from typing import Literal
 
+from pteline.cache.step import STAGES, Step
 from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
 from pteline.errors import GateError, PtelineError
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.evaluation.measurements import FileRun
 from pteline.pipeline.execution import Execution
-from pteline.pipeline.jobs.publish import RECEIPT_FILE
-from pteline.pipeline.request import Target
-from pteline.pipeline.step import STAGES, Step
 from pteline.records import Record
+from pteline.request.resolving import Target
 from pteline.store.bundle import MANIFEST_FILE, RECIPE_FILE, REPORT_FILE, Manifest
-from pteline.store.publishing import Receipt
+from pteline.store.publishing import RECEIPT_FILE, Receipt
 
 
 class Failure(Record):
@@ -70,7 +69,8 @@ class Summary(Record):
 
 
 def summarize(execution: Execution, *, publishing: bool = True) -> Summary:
-    targets = {target.name: _summarize_target(execution, target) for target in execution.request.targets}
+    steps = execution.steps()
+    targets = {target.name: _summarize_target(execution, target, steps) for target in execution.request.targets}
     culprit = next((name for name, target in targets.items() if target.error), None)
     if publishing and culprit and execution.request.config.publish.all_or_nothing:
         targets = {name: _held_back(target, culprit, targets[culprit]) for name, target in targets.items()}
@@ -99,9 +99,9 @@ def _held_back(target: TargetSummary, name: str, culprit: TargetSummary) -> Targ
     return target.model_copy(update={"status": culprit.status, "cause": "held_back", "error": error})
 
 
-def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
-    steps = [step for step in execution.steps if step.target in (None, target.name) and not target.unavailable]
-    artifacts = [execution.outcomes[step].artifact for step in steps if step in execution.outcomes]
+def _summarize_target(execution: Execution, target: Target, every: list[Step]) -> TargetSummary:
+    steps = [step for step in every if step.target in (None, target.name) and not target.unavailable]
+    artifacts = [execution.outcomes[step.label].artifact for step in steps if step.label in execution.outcomes]
     files = {name: artifact.folder / name for artifact in artifacts for name in artifact.files}
     verdict = Verdict.read(files[VERDICT_FILE]) if VERDICT_FILE in files else None
     store, warnings = target.releases, list(verdict.warnings) if verdict else execution.request.warnings(target)
@@ -117,8 +117,8 @@ def _summarize_target(execution: Execution, target: Target) -> TargetSummary:
     if bundle and verdict and verdict.device and _device_in(bundle) != verdict.device.model_dump(mode="json"):
         report = files[REPORT_FILE]
         warnings.append("These bytes were released before, and a release keeps its first report. The one below is new.")
-    failed = next((step for step in steps if step in execution.failures), None)
-    error = execution.failures[failed] if failed else target.unavailable
+    failed = next((step for step in steps if step.label in execution.failures), None)
+    error = execution.failures[failed.label] if failed else target.unavailable
     rejected = isinstance(error, GateError)
     recipes = [bundle and bundle / RECIPE_FILE, files[RECIPE_FILE]] if RECIPE_FILE in files else []
     return TargetSummary(
@@ -145,10 +145,14 @@ def _device_in(bundle: Path) -> object:
 
 
 def _summarize_stage(execution: Execution, steps: list[Step]) -> StageSummary:
-    outcomes = [execution.outcomes[step] for step in steps if step in execution.outcomes]
+    outcomes = [execution.outcomes[step.label] for step in steps if step.label in execution.outcomes]
     complete = len(outcomes) == len(steps) > 0
     return StageSummary(
-        status="failed" if any(step in execution.failures for step in steps) else "done" if complete else "not run",
+        status="failed"
+        if any(step.label in execution.failures for step in steps)
+        else "done"
+        if complete
+        else "not run",
         cached=complete and all(outcome.cached for outcome in outcomes),
         seconds=round(sum(outcome.seconds for outcome in outcomes), 2),
         peak_rss_bytes=max((outcome.peak_rss_bytes for outcome in outcomes), default=0),

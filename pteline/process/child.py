@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from pteline.deferred import address_of
 from pteline.errors import CrashError, DeadlineError, OutOfMemoryError, PtelineError, error_of_kind
 from pteline.process.progress import Listener
 from pteline.process.warm import WarmStarter
@@ -29,7 +30,7 @@ _STOP_SECONDS = 30
 @dataclass(frozen=True)
 class Call:
     label: str
-    function: str  # module:name
+    function: Callable[..., Any]
     arguments: Mapping[str, Any]
     log: Path
     deadline_seconds: float
@@ -68,7 +69,7 @@ def start_child(call: Call, cancelled: threading.Event | None = None) -> Iterato
             os.close(their_input)
             os.close(their_output)
         with contextlib.suppress(BrokenPipeError), os.fdopen(to_guard, "wb", closefd=False) as pipe:
-            pipe.write(to_json({"function": call.function, "arguments": call.arguments}) + b"\n")
+            pipe.write(to_json({"function": call.function, "arguments": call.arguments}, fallback=address_of) + b"\n")
         yield _messages(call, from_guard, cancelled or threading.Event(), leaders)
     finally:
         os.close(to_guard)

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from pteline.process.progress import Listener
 _DEADLINE_SECONDS = 24 * 3600  # the user is watching, and asked for this much work
 
 
-def run_isolated(label: str, function: str, arguments: dict[str, Any], listener: Listener | None = None) -> Any:
+def run_isolated(
+    label: str, function: Callable[..., Any], arguments: dict[str, Any], listener: Listener | None = None
+) -> Any:
     """Its log is kept only if a failure points to it."""
     folder = Path(tempfile.mkdtemp(prefix="pteline-"))
     try:

@@ -9,8 +9,8 @@ import sys
 import traceback
 from collections.abc import Mapping
 from functools import wraps
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 from pydantic import validate_call
@@ -25,8 +25,7 @@ def call(function: str, arguments: dict[str, Any]) -> Any:
 
     An argument with a `watch` names files. If one of them changes during the call, the call fails.
     """
-    module, name = function.split(":")
-    job = getattr(import_module(module), name)
+    job = resolve_name(function)
 
     @wraps(job)
     def watched(**typed: Any) -> Any:

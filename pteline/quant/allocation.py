@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from pteline.model.spec import HEAD, HEAD_COMMON, ModelSpec
+from pteline.ir.graph import Graph
+from pteline.model.spec import HEAD
 from pteline.quant.encodings import Encodings, WeightEncoding, weight_bytes
+from pteline.quant.forms import HEAD_COMMON
 from pteline.quant.recipe import Recipe
 from pteline.records import Record, Stored
 
@@ -41,11 +43,11 @@ class Budget(Record):
     def as_stored(self, scheme: WeightEncoding) -> WeightEncoding:
         return scheme.model_copy(update={"scale_dtype": "float32"}) if self.widens_weights else scheme
 
-    def file_bytes(self, spec: ModelSpec, encodings: Encodings) -> int:
+    def file_bytes(self, graph: Graph, encodings: Encodings) -> int:
         stored = encodings.model_copy(update={"weights": {n: self.as_stored(g) for n, g in encodings.weights.items()}})
         twice = (HEAD, HEAD_COMMON) if self.widens_weights and stored.shared_table and HEAD in stored.weights else ()
-        again = sum(stored.stored_bytes(part) for part in stored.parts(spec) if part.name in twice)
-        return self.overhead_bytes + self.copies * (stored.total_bytes(spec) + again)
+        parts = stored.applied_to(graph).parts.values()
+        return self.overhead_bytes + self.copies * sum(stored.stored_bytes(p) * (1 + (p.name in twice)) for p in parts)
 
 
 class Point(Record):
@@ -68,14 +70,14 @@ class _Upgrade:
     removed_kl: float
 
 
-def allocate(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Losses) -> tuple[Encodings, Frontier]:
+def allocate(graph: Graph, encodings: Encodings, budget: Budget, losses: Losses) -> tuple[Encodings, Frontier]:
     """From the smallest file up, take each upgrade that fits, in the order of KL removed per byte."""
-    ladders = _ladders(spec, encodings, budget, losses)
+    ladders = _ladders(graph, encodings, budget, losses)
     schemes = {part: ladder[0].scheme for part, ladder in ladders.items()}
 
     def point_of(encodings: Encodings) -> Point:
         kl = sum(losses[part][encodings.weights[part]] for part in ladders)
-        return Point(size_bytes=budget.file_bytes(spec, encodings), kl=kl)
+        return Point(size_bytes=budget.file_bytes(graph, encodings), kl=kl)
 
     points = [point_of(encodings.with_weights(schemes))]
     room, stopped = (budget.max_bytes or 0) - points[0].size_bytes, set()
@@ -90,13 +92,13 @@ def allocate(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Loss
     return chosen, Frontier(points=points, chosen=point_of(chosen))
 
 
-def frontier_of(spec: ModelSpec, chosen: Encodings, budget: Budget, losses: Losses) -> Frontier:
-    return allocate(spec, chosen, budget.model_copy(update={"max_bytes": None}), losses)[1] if losses else Frontier()
+def frontier_of(graph: Graph, chosen: Encodings, budget: Budget, losses: Losses) -> Frontier:
+    return allocate(graph, chosen, budget.model_copy(update={"max_bytes": None}), losses)[1] if losses else Frontier()
 
 
-def spread_evenly(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Encodings:
+def spread_evenly(graph: Graph, encodings: Encodings, budget: Budget) -> Encodings:
     """A stand-in for planning, before anything is measured. It is the smallest file if none fits."""
-    parts = {part.name: part for part in encodings.parts(spec)}
+    parts = graph.parts
     losses = {
         name: {
             scheme: parts[name].size / 4 ** (8 * weight_bytes(parts[name], scheme) / parts[name].size)
@@ -104,16 +106,16 @@ def spread_evenly(spec: ModelSpec, encodings: Encodings, budget: Budget) -> Enco
         }
         for name, schemes in budget.choices.items()
     }
-    return allocate(spec, encodings, budget, losses)[0]
+    return allocate(graph, encodings, budget, losses)[0]
 
 
-def _ladders(spec: ModelSpec, encodings: Encodings, budget: Budget, losses: Losses) -> dict[str, list[_Upgrade]]:
-    parts = {part.name: part for part in encodings.parts(spec)}
+def _ladders(graph: Graph, encodings: Encodings, budget: Budget, losses: Losses) -> dict[str, list[_Upgrade]]:
+    parts = graph.parts
     ladders = {}
     for name, schemes in budget.choices.items():
         sizes = {scheme: budget.copies * weight_bytes(parts[name], budget.as_stored(scheme)) for scheme in schemes}
         if name == HEAD:  # other parts follow it
-            sizes = {scheme: budget.file_bytes(spec, encodings.with_weights({HEAD: scheme})) for scheme in schemes}
+            sizes = {scheme: budget.file_bytes(graph, encodings.with_weights({HEAD: scheme})) for scheme in schemes}
         ladders[name] = _ladder(name, {scheme: losses[name][scheme] for scheme in schemes}, sizes)
     return ladders
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pteline.errors import PtelineError
-from pteline.model.decoder import Weights
+from pteline.ir.model import Model, Weights, with_rows
 
 
 @contextlib.contextmanager
@@ -27,7 +27,12 @@ def best_device() -> Iterator[torch.device]:
         ) from None
 
 
-class WeightsOn:
+def on_device(model: Model, device: torch.device, rows: Tensor | None) -> Model:
+    """`rows` are what negative tokens stand for."""
+    return Model(model.graph, _WeightsOn(device, with_rows(model.weights, rows)))
+
+
+class _WeightsOn:
     def __init__(self, device: torch.device, weights: Weights) -> None:
         self._device, self._weights = device, weights
 

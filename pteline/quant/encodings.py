@@ -6,25 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
-from pteline.model.encoder_parts import encoder_parts
-from pteline.model.spec import (
-    EMBEDDING,
-    EMBEDDING_MIX,
-    HEAD,
-    HEAD_COMMON,
-    HEAD_MEAN,
-    HEAD_MIX,
-    ModelSpec,
-    Part,
-    blocks,
-    feeds_linears,
-)
+from pteline.ir.graph import Graph, Part
+from pteline.model.graphs import graph_of, media_graph_of
+from pteline.model.spec import EMBEDDING, HEAD, ModelSpec
+from pteline.quant.forms import HEAD_COMMON, HEAD_MIX, centred, factored, with_folded_norms
 from pteline.records import Record, Stored
 
 ENCODINGS_FILE = "encodings.json"
 LAYER_ERRORS_FILE = "layer_errors.json"
 LPBQ_LEVELS = 16
-_MOST_COMMON_ROWS = 4096
 
 Dtype = Literal["float32", "float16", "uint16", "uint8"]
 BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "uint16": 2, "uint8": 1, "multiple": 1}
@@ -89,6 +79,7 @@ class Encodings(Stored):
     weights: dict[str, WeightEncoding] = {}
     activations: dict[str, ActivationEncoding] = {}
     rotated: bool = False
+    centred: bool = False  # each rounded linear has a shift and a factor before it
     shared_table: bool = False  # the embedding reads the head's bytes
     weights_only: bool = False  # no linear's input is rounded
     arithmetic: Dtype = "float32"  # of the tensors between operators
@@ -101,17 +92,11 @@ class Encodings(Stored):
     def float_dtype(self) -> Dtype:
         return "float16" if self.arithmetic == "float16" else "float32"
 
-    def blocks(self, spec: ModelSpec) -> dict[str, list[Part]]:
-        """The model's blocks, with the matrices that were factored out of its tables."""
-        result = blocks(spec)
-        square = (spec.hidden_size, spec.hidden_size)
-        if EMBEDDING_MIX in self.weights:
-            result[EMBEDDING].append(Part(EMBEDDING_MIX, "linear", square, has_bias=True))
-        if HEAD_MIX in self.weights:
-            result[HEAD] += [Part(HEAD_MIX, "linear", square), Part(HEAD_MEAN, "linear", (1, spec.hidden_size))]
-        if HEAD_COMMON in self.weights:
-            result[HEAD].append(Part(HEAD_COMMON, "linear", (common_rows(spec), spec.hidden_size)))
-        return result
+    def applied_to(self, graph: Graph) -> Graph:
+        """Return the graph that the float model's becomes."""
+        graph = factored(graph, self.weights)
+        graph = with_folded_norms(graph) if self.rotated else graph
+        return centred(graph, self.weights) if self.centred else graph
 
     def with_weights(self, schemes: Mapping[str, WeightEncoding]) -> "Encodings":
         """With these schemes, and with what follows from a factored head's."""
@@ -123,9 +108,6 @@ class Encodings(Stored):
         is_dynamic = self.arithmetic == "float32" and not self.weights_only
         return self.model_copy(update={"weights": weights, "activations": inputs if is_dynamic else {}})
 
-    def parts(self, spec: ModelSpec) -> list[Part]:
-        return [part for parts in self.blocks(spec).values() for part in parts]
-
     def describe(self, part: Part) -> str:
         if self.shared_table and part.name == EMBEDDING:
             return "the head's"
@@ -135,18 +117,11 @@ class Encodings(Stored):
         return str(scheme or self.float_dtype)
 
     def stored_bytes(self, part: Part) -> int:
-        if (self.shared_table and part.name == EMBEDDING) or (self.rotated and feeds_linears(part.name)):
+        if self.shared_table and part.name == EMBEDDING:
             return 0
         bias = 4 * part.shape[0] if part.has_bias else 0
         encoding = self.weights.get(part.name)
         return bias + (weight_bytes(part, encoding) if encoding else BYTES[self.float_dtype] * part.size)
-
-    def total_bytes(self, spec: ModelSpec) -> int:
-        return sum(map(self.stored_bytes, self.parts(spec)))
-
-
-def common_rows(spec: ModelSpec) -> int:
-    return min(spec.vocab_size // 8 + 1, _MOST_COMMON_ROWS)
 
 
 def weight_bytes(part: Part, encoding: WeightEncoding) -> int:
@@ -173,23 +148,19 @@ class Precision(Record):
     stored_bytes: int
 
 
-def precision_table(spec: ModelSpec, encodings: Encodings, encoder: Encodings | None = None) -> list[Precision]:
-    rows = _precisions(encodings.parts(spec), encodings, spec.num_hidden_layers, "")
-    if spec.encoder and encoder:
-        rows += _precisions(encoder_parts(spec.encoder), encoder, spec.encoder.num_hidden_layers, "encoder.")
-    return rows
+def precisions_of(spec: ModelSpec, encodings: Encodings, encoder: Encodings | None = None) -> list[Precision]:
+    rows, media = _precisions(graph_of(spec), encodings, ""), media_graph_of(spec)
+    return rows + (_precisions(media, encoder, "encoder.") if media and encoder else [])
 
 
-def _precisions(every: list[Part], encodings: Encodings, layer_count: int, prefix: str) -> list[Precision]:
+def _precisions(graph: Graph, encodings: Encodings, prefix: str) -> list[Precision]:
     groups: dict[tuple[str, str], list[Part]] = defaultdict(list)
-    for part in every:
-        if encodings.rotated and feeds_linears(part.name):
-            continue  # folded into the linears
+    for part in (part for parts in encodings.applied_to(graph).parts_by_block.values() for part in parts):
         inputs = "dynamic int8" if input_name(part.name) in encodings.activations else encodings.arithmetic
         groups[encodings.describe(part), "tokens" if part.kind == "embedding" else inputs].append(part)
     return [
         Precision(
-            layers=[prefix + name for name in abbreviated([part.name for part in parts], layer_count)],
+            layers=[prefix + name for name in abbreviated([part.name for part in parts], len(graph.layers))],
             weights=weights,
             inputs=inputs,
             stored_bytes=sum(map(encodings.stored_bytes, parts)),

@@ -1,19 +1,26 @@
-"""Fisher information says what an error in each weight costs in KL. One backward pass gives it, a layer at a time.
+"""Fisher information says what an error in each weight costs in KL. One backward pass gives it, a block at a time.
 
 The gradient is that of tokens which the model draws itself, so its second moment is the curvature of the KL.
 """
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pteline.model.decoder import Head, Layer, Parts, embedded
-from pteline.model.spec import EMBEDDING, EMBEDDING_MIX, HEAD, HEAD_MIX
-from pteline.quant.gptq import Hessian, damped_outputs, mirrored, plus_lower_product, share_left
+from pteline.ir.graph import POSITIONS, Node
+from pteline.ir.interpreter import evaluate
+from pteline.ir.model import Model
+from pteline.ir.streaming import OnBlock, Values, run_block
+from pteline.ir.structure import Structure
+from pteline.ir.torch_operators import TorchOperators
+from pteline.model.spec import EMBEDDING, HEAD
+from pteline.quant.forms import EMBEDDING_MIX, HEAD_MIX
+from pteline.quant.hessian import Hessian, mirrored, plus_lower_product, share_left
+from pteline.quant.methods.yaqa import damped_outputs
 
 FISHER_FILE = "sensitivity.safetensors"
 # Suffixes to a part's name.
@@ -28,21 +35,25 @@ _UNSEEN_SHARE = 0.2  # other text has other words
 _USUAL_TOKENS = 16384  # GPTQ is judged at the damping of a default run
 
 
-class _ObservedParts(Parts):
-    """Sums, for each linear of a layer, what its inputs and its outputs' gradients say."""
+class _GradientSums(TorchOperators):
+    """Sums, for each linear of a block, what its inputs and its outputs' gradients say."""
 
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts.spec, parts.weights)
+    def __init__(self, model: Model, head_sizes: dict[str, int]) -> None:
+        super().__init__(model)
         self.sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self.head_products: Tensor | int = 0
+        self._head_sizes = head_sizes
+        self._first_readers: dict[str, str] = {}  # of each linear's input
+        self._readers: dict[str, str] = {}
 
-    def linear(self, name: str) -> nn.Module:
-        def watch(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-            x = inputs[0].detach()[0]
-            output.register_hook(lambda gradient: self._observe(name, x, gradient[0]))
-
-        linear = super().linear(name)
-        linear.register_forward_hook(watch)
-        return linear
+    def linear(self, node: Node, x: Tensor) -> Tensor:
+        name, rows, y = node.part_name, x.detach().flatten(0, -2), super().linear(node, x)
+        self._first_readers[name] = self._readers.setdefault(node.inputs[0], name)
+        if name == HEAD:
+            self.head_products = self.head_products + rows.T @ rows
+        else:
+            y.requires_grad_().register_hook(lambda gradient: self._observe(name, rows, gradient.flatten(0, -2)))
+        return y
 
     def _observe(self, name: str, x: Tensor, gradient: Tensor) -> None:
         lengths = x[1:].norm(dim=1, keepdim=True).clamp(min=1e-20)
@@ -52,12 +63,12 @@ class _ObservedParts(Parts):
             "others": gradient[1:].square().sum(1).mean(),
             "rows": scaled.square().sum(0),
         }
-        if name.endswith((".q_proj", ".k_proj")):
-            by_head = scaled.view(len(scaled), -1, self.spec.head_dim).transpose(0, 1)
+        if name in self._head_sizes:
+            by_head = scaled.view(len(scaled), -1, self._head_sizes[name]).transpose(0, 1)
             found["outputs"] = by_head.mT @ by_head
         sums = self.sums[name]
         sums |= {key: sums.get(key, 0) + value for key, value in found.items()}
-        if _first_reader(name) == name:
+        if self._first_readers[name] == name:
             sums["inputs"] = plus_lower_product(sums.get("inputs"), directions, directions)
 
     def results(self, tokens: int) -> dict[str, Tensor]:
@@ -68,7 +79,7 @@ class _ObservedParts(Parts):
             if "inputs" in sums
         }
         for name, sums in self.sums.items():
-            left = shares[_first_reader(name)]
+            left = shares[self._first_readers[name]]
             if "outputs" in sums:
                 results[name + OUTPUTS] = sums["outputs"] / tokens
                 left = left * share_left(damped_outputs(sums["outputs"]))
@@ -77,61 +88,61 @@ class _ObservedParts(Parts):
         return results
 
 
-def _first_reader(name: str) -> str:
-    """Of the linears that have the same input."""
-    return name.replace(".k_proj", ".q_proj").replace(".v_proj", ".q_proj").replace(".up_proj", ".gate_proj")
-
-
-def measure_fisher(
-    parts: Parts, windows: list[list[int]], seed: int, on_layer: Callable[[int, int], None]
-) -> dict[str, Tensor]:
-    layers, tokens = parts.spec.num_hidden_layers, sum(map(len, windows))
-    residuals = embedded(parts, windows)
-    device = residuals[0].device
+def measure_fisher(model: Model, inputs: list[Values], seed: int, on_block: OnBlock) -> dict[str, Tensor]:
+    graph, inputs, device = model.graph, list(inputs), inputs[0][POSITIONS].device
+    count, tokens = len(graph.blocks), sum(len(values[POSITIONS]) for values in inputs)
+    head_sizes, drawn, results = Structure(graph).queries_and_keys(), _DrawnTokens(seed), dict[str, Tensor]()
+    gradients: list[Values] = [{} for _ in inputs]
     with tempfile.TemporaryDirectory() as folder:
-        for index in range(layers):
-            torch.save([x.cpu() for x in residuals], Path(folder, str(index)))
-            residuals = list(map(Layer(parts, index), residuals))
-            on_layer(index + 1, 3 * layers)
-        gradients, results = _through_head(Head(parts), residuals, seed)
-        for index in reversed(range(layers)):
-            layer = Layer(observed := _ObservedParts(parts), index)
-            for number, x in enumerate(torch.load(Path(folder, str(index)))):
-                x = x.to(device).requires_grad_()
-                (gradients[number],) = torch.autograd.grad(layer(x), x, gradients[number])
-            results |= observed.results(tokens)
-            on_layer(3 * layers - 2 * index, 3 * layers)
-    results[EMBEDDING_CURVATURE] = torch.cat([gradient[0, 1:] for gradient in gradients]).square().mean()
+        for index in range(count):
+            torch.save([{name: x.cpu() for name, x in values.items()} for values in inputs], Path(folder, str(index)))
+            if index < count - 1:
+                run_block(TorchOperators(model), index, inputs)
+            on_block(index + 1, 3 * count)
+        for index, block in reversed(list(enumerate(graph.blocks))):
+            observer, wanted = _GradientSums(model, head_sizes), graph.carried_into(index + 1)
+            if index == 0:
+                later = torch.cat([each[block.result].flatten(0, -2)[1:] for each in gradients])
+                results[EMBEDDING_CURVATURE] = later.square().mean()
+            for number, values in enumerate(torch.load(Path(folder, str(index)))):
+                values = {name: x.to(device).requires_grad_(x.is_floating_point()) for name, x in values.items()}
+                outputs = evaluate(block.nodes, values, wanted, observer)
+                given = (
+                    gradients[number] if index < count - 1 else {graph.result: drawn.gradient(outputs[graph.result])}
+                )
+                names = [name for name in given if outputs[name].requires_grad]
+                torch.autograd.backward([outputs[name] for name in names], [given[name] for name in names])
+                gradients[number] = {name: x.grad for name, x in values.items() if x.grad is not None}
+            if isinstance(observer.head_products, Tensor):
+                results[HEAD_INPUTS] = observer.head_products / tokens
+            results |= observer.results(tokens)
+            on_block(3 * count - 2 * index, 3 * count)
+    seen = drawn.variances / tokens
+    results[FREQUENCIES] = torch.lerp(seen, seen.mean(), _UNSEEN_SHARE)
     return {name: tensor.cpu() for name, tensor in results.items()}
 
 
-def _through_head(head: Head, residuals: list[Tensor], seed: int) -> tuple[list[Tensor], dict[str, Tensor]]:
-    random, gradients = torch.Generator().manual_seed(seed), list[Tensor]()
-    variances = hessian = residuals[0].new_zeros(())
-    for x in residuals:
-        normed = head.norm(x.requires_grad_())
-        logits = head.cap(head.proj(normed))[0]
-        chances = logits.detach().softmax(-1)
-        variances = variances + (chances * (1 - chances)).sum(0)
-        hessian = hessian + normed[0].detach().T @ normed[0].detach()
+class _DrawnTokens:
+    def __init__(self, seed: int) -> None:
+        self._random = torch.Generator().manual_seed(seed)
+        self.variances: Any = 0
+
+    def gradient(self, logits: Tensor) -> Tensor:
+        """Return that of the cross-entropy with a token that is drawn from each row."""
+        chances = logits.detach().flatten(0, -2).softmax(-1)
+        self.variances = self.variances + (chances * (1 - chances)).sum(0)
         # On the CPU, since a GPU's running sums do not repeat exactly.
-        drawn = torch.searchsorted(chances.cpu().cumsum(-1), torch.rand(len(chances), 1, generator=random))
-        drawn = drawn.clamp(max=chances.shape[1] - 1).to(x.device)
-        gradients += torch.autograd.grad(logits, x, chances.scatter(1, drawn, chances.gather(1, drawn) - 1))
-    tokens = sum(x.shape[1] for x in residuals)
-    seen = variances / tokens
-    return gradients, {
-        FREQUENCIES: torch.lerp(seen, seen.mean(), _UNSEEN_SHARE),
-        HEAD_INPUTS: hessian / tokens,
-    }
+        drawn = torch.searchsorted(chances.cpu().cumsum(-1), torch.rand(len(chances), 1, generator=self._random))
+        drawn = drawn.clamp(max=chances.shape[1] - 1).to(logits.device)
+        return chances.scatter(1, drawn, chances.gather(1, drawn) - 1).view(logits.shape)
 
 
-def table_hessian(parts: Parts, fisher: dict[str, Tensor]) -> Hessian:
+def table_hessian(model: Model, fisher: dict[str, Tensor]) -> Hessian:
     """Return the curvature of the KL along a row of the head's table, per unit of the row's frequency."""
     frequencies, hessian = fisher[FREQUENCIES], fisher[HEAD_INPUTS]
-    if parts.has(HEAD_MIX):
-        hessian = parts.weight(HEAD_MIX) @ hessian @ parts.weight(HEAD_MIX).T
-    if parts.has(EMBEDDING_MIX):
-        mix = parts.weight(EMBEDDING_MIX)
+    if HEAD_MIX in model.graph.parts:
+        hessian = model.weight(HEAD_MIX) @ hessian @ model.weight(HEAD_MIX).T
+    if EMBEDDING_MIX in model.graph.parts:
+        mix = model.weight(EMBEDDING_MIX)
         hessian = hessian + fisher[EMBEDDING_CURVATURE] / frequencies.sum().clamp(min=1e-20) * (mix.T @ mix)
     return Hessian.over(hessian, _USUAL_TOKENS)

@@ -5,7 +5,6 @@ from pathlib import Path
 from torch import Tensor
 
 from pteline.checkpoint.tensor_files import read_tensor
-from pteline.model.decoder import Weights, WithMedia
 
 MEDIA_FILE = "media.safetensors"
 INPUTS = "inputs"  # every tile as bytes, or every chunk as features
@@ -17,5 +16,5 @@ def media_tensor(folder: Path, name: str) -> Tensor:
     return read_tensor(folder / MEDIA_FILE, name)
 
 
-def with_stored_media(weights: Weights, folder: Path) -> Weights:
-    return WithMedia(weights, media_tensor(folder, ROWS)) if (folder / MEDIA_FILE).exists() else weights
+def stored_rows(folder: Path) -> Tensor | None:
+    return media_tensor(folder, ROWS) if (folder / MEDIA_FILE).exists() else None

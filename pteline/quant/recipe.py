@@ -10,9 +10,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, Validat
 
 from pteline.documents import describe_problems, read_mapping, refuse
 from pteline.errors import InputError
-from pteline.model.encoder_parts import STEM, encoder_parts
-from pteline.model.encoder_spec import EncoderSpec
-from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, all_parts
+from pteline.ir.graph import Graph, Part
+from pteline.model.spec import EMBEDDING, HEAD
 from pteline.quant.encodings import Encodings, abbreviated
 from pteline.records import AnyCase, Settings
 
@@ -53,10 +52,10 @@ def read_recipe(path: Path) -> Recipe:
         raise refuse(path, describe_problems(error, Recipe)) from None
 
 
-def recipe_text(recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> str:
+def recipe_text(recipe: Recipe, graph: Graph, encodings: Encodings) -> str:
     """`recipe` as a file, with a rule for each weight that says how `encodings` stores it."""
     names = defaultdict(list)
-    for part in (part for part in all_parts(spec) if part.kind in ("embedding", "linear")):
+    for part in _ruled_parts(graph):
         scheme = encodings.weights.get(part.name)
         groups = f", group_size: {scheme.group_size}" if scheme and scheme.group_size else ""
         names[f"bits: {scheme.bits if scheme else 'float'}{groups}"].append(part.name)
@@ -69,26 +68,24 @@ def recipe_text(recipe: Recipe, spec: ModelSpec, encodings: Encodings) -> str:
         *(
             f'  - {{match: "{name}", {precision}}}'
             for precision, matched in names.items()
-            for name in abbreviated(matched, spec.num_hidden_layers)
+            for name in abbreviated(matched, len(graph.layers))
         ),
         f"gates: {{max_kl: {recipe.gates.max_kl}, max_ppl_ratio: {recipe.gates.max_ppl_ratio}}}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def assign_rules(recipe: Recipe, spec: ModelSpec, group_multiple: int = 32) -> dict[Part, Rule]:
-    """The last matching rule for the embedding and each linear. Every weight needs a rule, and every rule a weight."""
-    return _assigned(recipe, [part for part in all_parts(spec) if part.kind in ("embedding", "linear")], group_multiple)
+def _ruled_parts(graph: Graph) -> list[Part]:
+    return [p for p in graph.parts.values() if p.kind in ("embedding", "linear") and p.name not in graph.unruled]
 
 
-def assign_encoder_rules(recipe: Recipe, spec: EncoderSpec, group_multiple: int = 32) -> dict[Part, Rule]:
-    """The same for an encoder's linears after its stem. It may share a recipe that has rules for the two tables."""
-    rules = [rule for rule in recipe.weights if rule.match not in (EMBEDDING, HEAD)]
-    parts = [part for part in encoder_parts(spec) if not part.name.startswith(STEM)]
-    return _assigned(recipe.model_copy(update={"weights": rules}), parts, group_multiple)
+def assign_rules(recipe: Recipe, graph: Graph, group_multiple: int = 32) -> dict[Part, Rule]:
+    """Return the last matching rule for each table and linear. Every weight needs a rule, and every rule a weight.
 
-
-def _assigned(recipe: Recipe, parts: list[Part], group_multiple: int) -> dict[Part, Rule]:
+    A graph without tables can share a recipe that has rules for them.
+    """
+    parts, absent = _ruled_parts(graph), {EMBEDDING, HEAD} - graph.parts.keys()
+    recipe = recipe.model_copy(update={"weights": [rule for rule in recipe.weights if rule.match not in absent]})
     winners: dict[Part, int] = {}
     for number, rule in enumerate(recipe.weights):
         matched = [part for part in parts if fnmatchcase(part.name, rule.match)]

@@ -3,9 +3,10 @@
 import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+import torch
+from torch.utils._pytree import tree_map
 
 from pteline.files import damaged_files, file_digest, link_or_copy
 from pteline.records import Stored
@@ -26,8 +27,8 @@ class FinishedBlocks:
     errors: dict[str, float] = field(default_factory=dict)
     _files: dict[str, str] = field(default_factory=dict)
 
-    def resume(self, out: Path) -> dict[str, Tensor]:
-        """Puts the blocks that are there into `out`, and gives the state after them. A damaged set counts as none."""
+    def resume(self, out: Path) -> dict[str, Any]:
+        """Put the blocks that are there into `out`, and return the state after them. A damaged set counts as none."""
         progress = None
         with contextlib.suppress(OSError, ValueError):
             progress = self.folder and _Progress.read(self.folder / _PROGRESS_FILE)
@@ -36,16 +37,17 @@ class FinishedBlocks:
         self.errors, self._files = dict(progress.errors), dict(progress.files)
         for name in self.errors:
             link_or_copy(self.folder / block_file(name), out / block_file(name))
-        return load_file(self.folder / self._state_file)
+        return torch.load(self.folder / self._state_file)
 
-    def add(self, out: Path, block: str, error: float, state: dict[str, Tensor]) -> None:
+    def add(self, out: Path, block: str, error: float, state: dict[str, Any]) -> None:
         outdated, self.errors[block] = self._state_file, error
         if self.folder is None:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / block_file(block)).unlink(missing_ok=True)
         link_or_copy(out / block_file(block), self.folder / block_file(block))
-        save_file({name: x.cpu().contiguous() for name, x in state.items()}, self.folder / self._state_file)
+        with (self.folder / self._state_file).open("wb") as file:  # given a path, torch hides that a disk is full
+            torch.save(tree_map(lambda x: x.cpu(), state), file)
         self._files.pop(outdated, None)
         self._files |= {name: file_digest(self.folder / name) for name in (block_file(block), self._state_file)}
         _Progress(errors=self.errors, files=self._files).write(self.folder / _PROGRESS_FILE)

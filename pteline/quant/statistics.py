@@ -1,42 +1,55 @@
-"""The power of each inner channel of each MLP in the float model."""
+"""Statistics of each input channel of the linears that a method will prepare, in the float model."""
 
-from collections.abc import Callable
+from collections import Counter
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pteline.model.decoder import Parts, Weights, final_residuals
-from pteline.model.spec import ModelSpec
+from pteline.ir.graph import POSITIONS, Node
+from pteline.ir.interpreter import value_of
+from pteline.ir.model import Model
+from pteline.ir.streaming import OnBlock, Values, run_blocks
+from pteline.ir.structure import Structure
+from pteline.ir.torch_operators import TorchOperators
+from pteline.model.spec import HEAD
 
 STATISTICS_FILE = "statistics.safetensors"
-# Suffixes to an MLP's name. The first token can dominate a mean square; it cannot dominate a mean share of the power.
-MEAN_SQUARES = ".mean_squares"
-SHARES = ".shares"
+# Suffixes to a part's name. The first token can dominate a mean square; it cannot dominate a mean share of the power.
+MEAN_SQUARES, SHARES = ".mean_squares", ".shares"  # of a gated linear
+MEANS, DEVIATIONS = ".means", ".deviations"  # after the first token, where the residual cannot be rotated
 
 
-class _PowerParts(Parts):
-    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
-        super().__init__(spec, weights)
-        self.sums: dict[str, Tensor] = {}
+class _ChannelSums(TorchOperators):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        structure = Structure(model.graph)
+        self._gated, self._is_centred = structure.gated_linears(), not structure.residual()
+        self.sums: Any = Counter()
 
-    def linear(self, name: str) -> nn.Module:
-        linear = super().linear(name)
-        if name.endswith(".down_proj"):
-            linear.register_forward_pre_hook(lambda _, inputs: self.observe(name.rpartition(".")[0], inputs[0]))
-        return linear
+    def linear(self, node: Node, x: Tensor) -> Tensor:
+        self.observe(node.part_name, x)
+        return super().linear(node, x)
 
-    def observe(self, mlp: str, x: Tensor) -> None:
-        squares = x.flatten(0, -2).square()
-        shares = squares / squares.sum(1, keepdim=True).clamp(min=1e-20)
-        for name, values in ((mlp + MEAN_SQUARES, squares), (mlp + SHARES, shares)):
-            self.sums[name] = self.sums.get(name, 0) + values.sum(0)
+    def observe(self, part: str, x: Tensor) -> None:
+        if self._is_centred:
+            later = x.flatten(0, -2)[1:].double()
+            self.sums[part + MEANS] += later.sum(0)
+            self.sums[part + DEVIATIONS] += later.square().sum(0)
+        elif part in self._gated:
+            squares = x.flatten(0, -2).square()
+            self.sums[part + MEAN_SQUARES] += squares.sum(0)
+            self.sums[part + SHARES] += (squares / squares.sum(1, keepdim=True).clamp(min=1e-20)).sum(0)
 
 
 @torch.no_grad()
-def channel_statistics(
-    spec: ModelSpec, weights: Weights, windows: list[list[int]], on_layer: Callable[[int, int], None]
-) -> dict[str, Tensor]:
-    parts = _PowerParts(spec, weights)
-    final_residuals(parts, windows, on_layer)
-    tokens = sum(map(len, windows))
-    return {name: total.cpu() / tokens for name, total in parts.sums.items()}
+def channel_statistics(model: Model, inputs: list[Values], on_block: OnBlock | None = None) -> dict[str, Tensor]:
+    observer, last = _ChannelSums(model), model.graph.blocks[-1].nodes
+    (head,) = (node for node in last if node.part_name == HEAD)
+    for values in run_blocks(observer, inputs, -1, on_block):
+        observer.observe(HEAD, value_of(last, values, head.inputs[0], observer))
+    tokens = sum(len(values[POSITIONS]) for values in inputs)
+    means = {n: x.cpu() / (tokens - len(inputs) * n.endswith((MEANS, DEVIATIONS))) for n, x in observer.sums.items()}
+    for part in [name.removesuffix(MEANS) for name in means if name.endswith(MEANS)]:
+        means[part + DEVIATIONS] = (means[part + DEVIATIONS] - means[part + MEANS] ** 2).clamp(min=0).sqrt()
+    return {name: mean.float() for name, mean in means.items()}

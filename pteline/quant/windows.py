@@ -1,5 +1,7 @@
 """From samples to windows of tokens."""
 
+from itertools import cycle, islice
+
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.data.rendering import FEWEST_TOKENS, passages_of, rendered, too_short
 from pteline.data.rows import Sample
@@ -62,6 +64,10 @@ def cut(stream: list[int], length: int) -> list[list[int]]:
         raise InputError(too_short(len(stream)))
     windows = [stream[start : start + length] for start in range(0, len(stream), length)]
     return windows[:-1] if len(windows) > 1 and len(windows[-1]) < FEWEST_TOKENS else windows
+
+
+def repeated(windows: list[list[int]], length: int) -> list[int]:
+    return list(islice(cycle(token for window in windows for token in window), length))
 
 
 def overlap(windows: list[list[int]], others: list[list[int]]) -> float:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.records import Record
 from pteline.runtime.blocks import BlockAllocator, Held
-from pteline.runtime.generation import Continuation, Output, Sampling
+from pteline.runtime.generation import GrowingAnswer, Output, Sampling
 
 if TYPE_CHECKING:
     from pteline.runtime.paged import PagedModel
@@ -27,7 +27,7 @@ class PoolUse(Record):
 @dataclass(eq=False)
 class _Conversation:
     prompt: list[int]
-    answer: Continuation
+    answer: GrowingAnswer
     held: Held = field(default_factory=Held)
     shared: int = 0
     prefill_seconds: float = 0.0
@@ -44,7 +44,7 @@ class Batcher:
         self._held_back, self._restarts, self._peaks = set[_Conversation](), 0, (0, 0)
 
     def answer(self, tokenizer: Tokenizer, prompts: list[list[int]], sampling: Sampling) -> list[Output]:
-        every = [_Conversation(p, Continuation(tokenizer, sampling, self._model.context - len(p))) for p in prompts]
+        every = [_Conversation(p, GrowingAnswer(tokenizer, sampling, self._model.context - len(p))) for p in prompts]
         self._waiting.extend(every)
         while self._waiting or self._running:
             if not self._admit():

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pteline.checkpoint.preprocessing import Preprocessing
 from pteline.errors import InputError
 from pteline.media.attachments import normalized
+from pteline.model.encoders.preprocessing import Preprocessing
 
 # By ExecuTorch's ScalarType.
 DTYPES = {0: "uint8", 3: "int32", 4: "int64", 5: "float16", 6: "float32", 15: "bfloat16", 27: "uint16"}

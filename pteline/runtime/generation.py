@@ -48,7 +48,7 @@ class Output(Record):
         return (len(self.tokens) - 1) / self.decode_seconds
 
 
-class Continuation:
+class GrowingAnswer:
     """Grows by a token for each row of logits. `on_text` gets it in pieces, each made of whole characters."""
 
     def __init__(
@@ -106,7 +106,7 @@ def generate(
     logits = session.feed(prompt)
     prefilled, answer = (
         time.perf_counter(),
-        Continuation(tokenizer, sampling, session.context - session.position, on_text),
+        GrowingAnswer(tokenizer, sampling, session.context - session.position, on_text),
     )
     answer.extend(logits)
     while not answer.stop_reason:

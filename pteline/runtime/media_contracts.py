@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from pteline.checkpoint.medium import Medium
 from pteline.errors import InputError
-from pteline.model.encoder_spec import Medium
 from pteline.runtime.contracts import (
     DECODE_METHOD,
     LOGIT_TYPES,

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from pteline.checkpoint.medium import Medium
 from pteline.errors import InputError
-from pteline.model.decoder import with_media
-from pteline.model.encoder_spec import Medium
+from pteline.ir.torch_operators import with_media
 from pteline.runtime.contracts import DECODE_METHOD, PAGED_METHOD, PREFILL_METHOD, check_room, positions_for
 from pteline.runtime.encoding import DTYPES, Encoder
 from pteline.runtime.hybrid import HybridSession, Method, StaticModel
@@ -101,7 +101,7 @@ def _lookup(program: Any, method: str, encoder: Encoder | None) -> Lookup:
         return program.load_method(method).execute([tokens])[0]
 
     program.load_method(method)
-    return lambda tokens: with_media(of_text, tokens, encoder.rows if encoder else None)
+    return lambda tokens: with_media(of_text(tokens.clamp(min=0)), tokens, encoder.rows if encoder else None)
 
 
 def has_static_graphs(path: Path) -> bool:

@@ -3,17 +3,24 @@
 import uuid
 from pathlib import Path
 
+from pteline.build import build
 from pteline.checkpoint.frontend import Frontend, FrontendSource, read_frontend
-from pteline.checkpoint.reader import Checkpoint, read_checkpoint
 from pteline.checkpoint.source import ModelSource
+from pteline.deferred import deferred_imports
 from pteline.errors import InputError, UnreachableError
 from pteline.files import value_digest
+from pteline.model.reader import Checkpoint, read_checkpoint
 from pteline.process.isolated import run_isolated
+from pteline.sources import s3
 from pteline.sources.looking import look_at, run_for
 from pteline.sources.places import Place, places_of
 from pteline.sources.snapshot import Snapshot
 from pteline.store.artifacts import FILES_FOLDER
 from pteline.store.workspace import Reference, Workspace
+
+with deferred_imports():
+    from pteline.evaluation.text_check import checked_frontend
+    from pteline.sources.dvc import download as download_from_dvc
 
 _DOWNLOAD_SECONDS = 24 * 3600
 
@@ -42,9 +49,9 @@ def read_source(model: ModelSource, workspace: Workspace, to_export: bool = True
 
 def _checked_frontend(source: FrontendSource) -> Frontend:
     """In a child, since ExecuTorch's tokenizer is native code that prints, and transformers takes much memory."""
-    label, function = "checking the tokenizer", "pteline.evaluation.text_check:checked_frontend"
+    label = "checking the tokenizer"
     try:
-        return Frontend.model_validate(run_isolated(label, function, {"source": source}))
+        return Frontend.model_validate(run_isolated(label, checked_frontend, {"source": source}))
     except InputError as error:
         raise InputError(str(error).removeprefix(f"{label}: ")) from None
 
@@ -65,7 +72,7 @@ def _download(place: Place, snapshot: Snapshot, workspace: Workspace, key: str) 
     where = {"address": place.path, "with_weights": place.with_weights}
     scratch = workspace.scratch / uuid.uuid4().hex
     arguments = {
-        "function": f"pteline.sources.{place.kind}:download",
+        "function": s3.download if place.kind == "s3" else download_from_dvc,
         "arguments": {"snapshot": snapshot}
         | (where if place.kind == "s3" else {"repo": place.repo, "path": place.path}),
         "store": workspace.artifacts.root,
@@ -73,4 +80,4 @@ def _download(place: Place, snapshot: Snapshot, workspace: Workspace, key: str) 
         "scratch": scratch,
     }
     log = workspace.new_log_folder() / f"download-{place.key}.log"
-    run_for(place, "pteline.build:build", arguments, scratch, log, _DOWNLOAD_SECONDS)
+    run_for(place, build, arguments, scratch, log, _DOWNLOAD_SECONDS)

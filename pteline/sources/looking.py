@@ -2,15 +2,21 @@
 
 import contextlib
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pteline.checkpoint.source import hub_refusal, quieten_hub
+from pteline.checkpoint.source import ask_hub
+from pteline.deferred import deferred_imports
 from pteline.errors import InputError, UnreachableError
 from pteline.process.child import Call, run_in_child
 from pteline.sources import s3
 from pteline.sources.places import Place
 from pteline.sources.snapshot import Snapshot, snapshot_from
+
+with deferred_imports():
+    from pteline.sources.dvc import look as look_in_dvc
 
 _LOOKING_SECONDS = 1800
 
@@ -30,7 +36,9 @@ def look_closely(place: Place) -> Snapshot:
     return snapshot.model_copy(update={"activity": snapshot.activity | s3.uploads_in_flight(place.path, snapshot)})
 
 
-def run_for(place: Place, function: str, arguments: dict[str, Any], scratch: Path, log: Path, seconds: float) -> Any:
+def run_for(
+    place: Place, function: Callable[..., Any], arguments: dict[str, Any], scratch: Path, log: Path, seconds: float
+) -> Any:
     environment = {"TMPDIR": str(scratch), "GIT_TERMINAL_PROMPT": "0"}
     scratch.mkdir(parents=True)
     try:
@@ -55,11 +63,8 @@ def _local(place: Place) -> Snapshot:
 def _hub(place: Place) -> Snapshot:
     from huggingface_hub import HfApi
 
-    quieten_hub()
-    try:
-        info = HfApi().model_info(place.path, revision=place.revision, files_metadata=True)
-    except Exception as error:  # the hub client lets errors of its HTTP library through
-        raise hub_refusal(error, f"model.{place.key}", place.path) from None
+    request = partial(HfApi().model_info, place.path, revision=place.revision, files_metadata=True)
+    info = ask_hub(request, f"model.{place.key}", place.path)
     marks = {file.rfilename: file.blob_id or str(info.sha) for file in info.siblings or []}
     return snapshot_from(marks, commit=info.sha, with_weights=place.with_weights)
 
@@ -68,4 +73,4 @@ def _dvc(place: Place) -> Snapshot:
     arguments = {"repo": place.repo, "path": place.path, "revision": place.revision, "with_weights": place.with_weights}
     with tempfile.TemporaryDirectory(prefix="pteline-") as folder:
         scratch, log = Path(folder, "scratch"), Path(folder, "log")
-        return Snapshot(**run_for(place, "pteline.sources.dvc:look", arguments, scratch, log, _LOOKING_SECONDS))
+        return Snapshot(**run_for(place, look_in_dvc, arguments, scratch, log, _LOOKING_SECONDS))

@@ -11,6 +11,8 @@ from pteline.store.releases import ReleaseStore
 
 _UPLOADS = 3
 
+RECEIPT_FILE = "release.json"
+
 
 class Receipt(Release):
     is_latest: bool = True

@@ -49,7 +49,6 @@ class Workspace:
         self.unfinished = self.root / "unfinished"
         self.logs = self.root / "logs"
         self.prefect = self.root / "prefect"
-        self.prefect_results = self.prefect / "results"
         self.locks = self.root / "locks"
 
     @property

@@ -6,14 +6,15 @@ import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import Tensor, nn
 
+from pteline.backends.fixed_cache import token_count
 from pteline.backends.openvino.backend import BLOB_FILE, Openvino
 from pteline.backends.openvino.genai import GENAI_MODEL, write_genai_files
 from pteline.backends.precompiled import precompiled
 from pteline.backends.writing import metadata_of, write_program
-from pteline.checkpoint.reader import Checkpoint
 from pteline.checkpoint.tokenizer import TokenSettings
 from pteline.files import link_or_copy
-from pteline.model.spec import ModelSpec
+from pteline.ir.graph import GRAPH_FILE, Graph
+from pteline.model.reader import Checkpoint
 from pteline.store.bundle import MODEL_FILE
 
 
@@ -31,7 +32,6 @@ class _Forward(nn.Module):
 
 def assemble(
     out: Path,
-    spec: ModelSpec,
     tokens: TokenSettings,
     quantized: Path,
     lowered: list[Path],
@@ -40,11 +40,11 @@ def assemble(
     checkpoint: Checkpoint | None = None,
 ) -> None:
     """`checkpoint` is given if the bundle is for GenAI too."""
-    length = torch.export.Dim("tokens", min=1, max=max(prefill_ar_len, 2))
+    graph, length = Graph.read(quantized / GRAPH_FILE), token_count(prefill_ar_len)
     inputs = (torch.zeros(1, length.max, dtype=torch.int64), torch.zeros(1, dtype=torch.int64))
-    module = _Forward((lowered[0] / BLOB_FILE).read_bytes(), spec.vocab_size)
+    module = _Forward((lowered[0] / BLOB_FILE).read_bytes(), graph.width)
     forward = torch.export.export(module, inputs, dynamic_shapes=({1: length}, None))
-    metadata = metadata_of(spec, tokens, max_seq_len, prefill_ar_len)
+    metadata = metadata_of(graph, tokens, max_seq_len, prefill_ar_len)
     # The delegate frees a segment once it has imported it, and OpenVINO goes on reading the weights there.
     write_program(out / MODEL_FILE, {"forward": forward}, metadata, inline_delegates=True)
     if checkpoint:

@@ -7,25 +7,13 @@ from pteline.backends.openvino.genai import EXACT, GENAI_MODEL
 from pteline.backends.openvino.library import computes_in_float32
 from pteline.backends.openvino.models import model_for_delegate, model_for_genai
 from pteline.backends.openvino.operators import Translator, ov
-from pteline.model.graph import GRAPH_FILE, Graph
-from pteline.model.spec import ModelSpec
-from pteline.passes.own_decoder import graph_of_decoder
-from pteline.quant.simulation import QuantizedParts
+from pteline.quant.simulation import QuantizedModel
 
 
-def lower_model(
-    out: Path, spec: ModelSpec, shard: Path, max_seq_len: int, for_genai: bool, openvino: str, openvino_isa: str
-) -> None:
-    """The last two are here to be part of the key."""
-    parts = QuantizedParts(spec, shard)
-    graph, constants = (
-        (Graph.read(shard / GRAPH_FILE), {}) if spec.traced else graph_of_decoder(spec, parts.weights, max_seq_len)
-    )
-    translator = Translator(graph, parts, constants)
+def lower_model(out: Path, shard: Path, max_seq_len: int, for_genai: bool) -> None:
+    translator = Translator(QuantizedModel(shard), max_seq_len)
     if for_genai:
-        ov.save_model(
-            model_for_genai(translator, graph.attentions, spec.vocab_size), out / GENAI_MODEL, compress_to_fp16=False
-        )
+        ov.save_model(model_for_genai(translator), out / GENAI_MODEL, compress_to_fp16=False)
     model, core = model_for_delegate(translator), ov.Core()
     for name, value in EXACT.items():  # the delegate sets none; all but the precision are read from here
         model.set_rt_info(value, ["runtime_options", name])

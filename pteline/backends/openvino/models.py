@@ -12,7 +12,7 @@ import numpy
 from pteline.backends.openvino.library import load
 from pteline.backends.openvino.operators import Translator, index, integers, number, ops, ov, reshape
 from pteline.errors import InputError
-from pteline.model.graph import AttentionShape
+from pteline.ir.graph import AttentionShape
 
 _HIDDEN = float(numpy.finfo(numpy.float32).min)
 
@@ -30,7 +30,7 @@ class _Attention:
         k, v = (self._with_past(x, layer, size) for x, size in ((k, layer.key_size), (v, layer.value_size)))
         mask = self._mask(layer.window, layer.slopes)
         attended = ops.scaled_dot_product_attention(q, k, v, mask, number(layer.scale), causal=False)
-        return reshape(ops.transpose(attended, integers(0, 2, 1, 3)), -1, layer.heads, layer.value_size)
+        return ops.transpose(attended, integers(0, 2, 1, 3))
 
     def _by_head(self, x: Any, heads: int, size: int) -> Any:
         shaped = ops.reshape(x, ops.concat([self._shape, integers(heads, size)], 0), False)
@@ -90,19 +90,18 @@ def model_for_delegate(translator: Translator) -> Any:
         tokens, length, None, lambda past: ops.slice(past, integers(0), start, integers(1), integers(2))
     )
     positions = ops.range(ops.squeeze(start, integers(0)), length, index(1), "i64")
-    return _model(
-        translator.logits(reshape(tokens, -1), positions, attention, only_last=True), attention, [tokens, start]
-    )
+    return _model(translator.logits(tokens, positions, attention, only_last=True), attention, [tokens, start])
 
 
-def model_for_genai(translator: Translator, layers: list[AttentionShape], vocabulary: int) -> Any:
-    if any(layer.window and layer.slopes for layer in layers):
+def model_for_genai(translator: Translator) -> Any:
+    graph = translator.model.graph
+    if any(node.attention.window and node.attention.slopes for node in graph.with_op("attention")):
         raise InputError("OpenVINO's paging keeps a sliding window or ALiBi, and this model has both. Use xnnpack.")
     tokens, known, positions = (_input(name, [-1, -1]) for name in ("input_ids", "attention_mask", "position_ids"))
     beams, length = _input("beam_idx", [-1], numpy.int32), ops.gather(ops.shape_of(known), index(1), index(0))
     attention = _Attention(tokens, length, known, lambda past: ops.gather(past, beams, index(0)))
-    logits = translator.logits(reshape(tokens, -1), reshape(positions, -1), attention, only_last=False)
-    logits = ops.reshape(logits, ops.concat([ops.shape_of(tokens), integers(vocabulary)], 0), False)
+    logits = translator.logits(reshape(tokens, 1, -1), reshape(positions, -1), attention, only_last=False)
+    logits = ops.reshape(logits, ops.concat([ops.shape_of(tokens), integers(graph.width)], 0), False)
     return _model(logits, attention, [tokens, known, positions, beams])
 
 

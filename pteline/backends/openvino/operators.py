@@ -1,14 +1,17 @@
 """A `Graph` in OpenVINO's operators. Rounded weights stay integers, in the pattern that its plugins decompress."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy
-from torch import Tensor
 
 from pteline.backends.openvino.library import load
-from pteline.model.graph import AttentionShape, Graph, Node
-from pteline.quant.simulation import QuantizedParts
+from pteline.ir.graph import POSITIONS, TOKENS, AttentionShape, Node
+from pteline.ir.interpreter import value_of
+from pteline.ir.passes import for_last_tokens
+from pteline.ir.rope import frequencies
+from pteline.quant.simulation import QuantizedModel
 
 ov, ops = load(), load("openvino.opset13")
 Attend = Callable[[AttentionShape, Any, Any, Any], Any]
@@ -36,13 +39,28 @@ def _clamp(x: Any, low: float | None, high: float | None) -> Any:
     return x
 
 
-def _pad(x: Any, after: int) -> Any:
-    none = [0] * len(x.get_output_partial_shape(0))
-    return ops.pad(x, integers(*none), integers(*none[1:], after), "constant", number(0))
+def _pad(x: Any, widths: list[int]) -> Any:
+    none = [0] * (len(x.get_output_partial_shape(0)) - len(widths) // 2)
+    return ops.pad(x, integers(*none, *widths[-2::-2]), integers(*none, *widths[::-2]), "constant", number(0))
 
 
+def _rms_norm(x: Any, eps: float) -> Any:
+    squares = ops.reduce_mean(ops.power(x, number(2)), integers(-1), True)
+    return ops.multiply(x, ops.divide(number(1), ops.sqrt(ops.add(squares, number(eps)))))
+
+
+def _rope(x: Any, cos: Any, sin: Any) -> Any:
+    first, second = ops.split(x, index(-1), 2).outputs()
+    return ops.add(ops.multiply(x, cos), ops.multiply(ops.concat([ops.negative(second).output(0), first], -1), sin))
+
+
+def _angles(positions: Any, **settings: Any) -> Any:
+    column = reshape(ops.convert(positions, numpy.float32), 1, -1, 1, 1)
+    return ops.multiply(column, ops.constant(frequencies(**settings).numpy()))
+
+
+# Each takes a node's inputs and settings. An operator that is not listed is OpenVINO's of that name.
 _OPERATORS: dict[str, Callable[..., Any]] = {
-    "reshape": lambda x, shape: reshape(x, *shape),
     "permute": lambda x, order: ops.transpose(x, integers(*order)),
     "slice": lambda x, axis, start, stop, step: ops.slice(x, *map(integers, (start, stop, step, axis))),
     "cat": lambda *pieces, axis: ops.concat(list(pieces), axis),
@@ -56,6 +74,11 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "matmul": lambda a, b: ops.matmul(a, b, False, False),
     "mean": lambda x: ops.reduce_mean(x, integers(-1), True),
     "layer_norm": lambda x, eps: ops.mvn(x, integers(-1), True, eps, "inside_sqrt"),
+    "rms_norm": _rms_norm,
+    "rope": _rope,
+    "angles": _angles,
+    "softcap": lambda x, cap: ops.multiply(ops.tanh(ops.multiply(x, number(1 / cap))), number(cap)),
+    "quick_gelu": lambda x: ops.swish(x, number(1.702)),
     "clamp": _clamp,
     "neg": ops.negative,
     "rsqrt": lambda x: ops.divide(number(1), ops.sqrt(x)),
@@ -66,41 +89,38 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 class Translator:
-    def __init__(self, graph: Graph, parts: QuantizedParts, constants: dict[str, Tensor]) -> None:
-        self._graph, self._parts, self._constants = graph, parts, constants
+    def __init__(self, model: QuantizedModel, context: int) -> None:
+        self.model, self._context = model, context
 
     def logits(self, tokens: Any, positions: Any, attend: Attend, only_last: bool) -> Any:
-        """From [tokens] to [tokens or 1, vocabulary]."""
-        values = {"tokens": tokens, "positions": positions}
-        for node in (node for node in self._graph.nodes if node.name not in values):
-            inputs = [values[name] for name in node.inputs]
-            if node.op == "last":
-                values[node.name] = (
-                    ops.gather(inputs[0], integers(-1), index(node.shape.index(-1))) if only_last else inputs[0]
-                )
-            else:
-                values[node.name] = (
-                    attend(node.attention, *inputs) if node.op == "attention" else self._node(node, inputs)
-                )
-        return values[self._graph.nodes[-1].name]
+        """From [1, tokens] and [tokens] to [tokens or 1, vocabulary]."""
+        graph = for_last_tokens(self.model.graph) if only_last else self.model.graph
+        given = {TOKENS: tokens, POSITIONS: positions}
+        return reshape(value_of(graph.nodes, given, graph.result, partial(self._apply, attend)), -1, graph.width)
 
-    def _node(self, node: Node, inputs: list[Any]) -> Any:
+    def _apply(self, attend: Attend, node: Node, *inputs: Any) -> Any:
+        if node.op in ("reshape", "attention"):
+            x = attend(node.attention.within(self._context), *inputs) if node.op == "attention" else inputs[0]
+            return reshape(x, *(max(size, -1) for size in node.shape))
+        if node.op == "last":
+            return ops.gather(inputs[0], integers(-1), index(node.token_axis))
         if node.op == "constant":
-            name = f"{node.name}.weight"
-            return ops.constant(
-                (self._constants[name] if name in self._constants else self._parts.weights[name]).numpy()
-            )
+            return self._weight(node.part_name)
         if node.op == "embedding":
-            return ops.gather(self._weight(node.part), inputs[0], index(0))
+            return ops.gather(self._weight(node.part_name), inputs[0], index(0))
         if node.op == "linear":
-            product, bias = ops.matmul(inputs[0], self._weight(node.part), False, True), self._parts.bias(node.part)
+            product, bias = (
+                ops.matmul(inputs[0], self._weight(node.part_name), False, True),
+                self.model.bias(node.part_name),
+            )
             return product if bias is None else ops.add(product, ops.constant(bias.numpy()))
-        return (_OPERATORS.get(node.op) or getattr(ops, node.op))(*inputs, **node.settings)
+        result = (_OPERATORS.get(node.op) or getattr(ops, node.op))(*inputs, **node.settings)
+        return ops.multiply(self._weight(node.part_name), result) if node.part else result
 
     def _weight(self, part: str) -> Any:
-        if not (scheme := self._parts.encodings.weights.get(part)):
-            return ops.constant(self._parts.weight(part).numpy())
-        codes, scales = (tensor.numpy() for tensor in self._parts.codes_and_scales(part))
+        if not (scheme := self.model.encodings.weights.get(part)):
+            return ops.constant(self.model.weight(part).numpy())
+        codes, scales = (tensor.numpy() for tensor in self.model.codes_and_scales(part))
         shape = [*scales.shape, scheme.group_size] if scheme.group_size else codes.shape
         # Unsigned with a zero point is the form for which the CPU plugin has its fast kernels.
         zero, kind = 2 ** (scheme.bits - 1), ov.Type.u4 if scheme.bits == 4 else ov.Type.u8

@@ -8,25 +8,17 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.passes import MemoryPlanningPass
 from torch import Tensor, nn
 
-from pteline.backends.lookup import HalfEmbedding, QuantizedEmbedding
+from pteline.backends.modules import Modules
 from pteline.backends.precompiled import BytesOnDisk, CopyingWriter, precompiled
 from pteline.backends.qnn.compiler import Binary, Port, Ports, compile_options
-from pteline.backends.qnn.graph import LOGITS, MASK, cache_names
-from pteline.backends.qnn.lowering import (
-    BINARY_FILE,
-    CONTENTS_FILE,
-    EMBEDDINGS,
-    OPTIONS_FILE,
-    POSITIONS,
-    TOKENS,
-    CompiledShard,
-)
+from pteline.backends.qnn.lowering import BINARY_FILE, CONTENTS_FILE, EMBEDDINGS, OPTIONS_FILE, CompiledShard
+from pteline.backends.qnn.ops import MASK, cache_names
 from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY, WINDOW_MASK_RUNNERS
 from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
 from pteline.checkpoint.tokenizer import TokenSettings
-from pteline.model.spec import EMBEDDING, ModelSpec
-from pteline.quant.encodings import ENCODINGS_FILE, Encodings
-from pteline.quant.simulation import QuantizedParts
+from pteline.ir.graph import POSITIONS, TOKENS, Graph
+from pteline.model.spec import LOGITS, ModelSpec
+from pteline.quant.simulation import QuantizedModel
 from pteline.runtime.kernels import load_kernels
 from pteline.runtime.media_contracts import STATIC_EMBEDDINGS, STATIC_ENCODER
 from pteline.store.bundle import MODEL_FILE
@@ -36,7 +28,15 @@ _BINARY_ALIGNMENT = 256  # the NPU maps a binary where it lies
 
 
 class _Method(nn.Module):
-    def __init__(self, name: str, spec: ModelSpec, shards: list[CompiledShard], binaries: list[bytes], options: bytes):
+    def __init__(
+        self,
+        name: str,
+        graph: Graph,
+        shards: list[CompiledShard],
+        binaries: list[bytes],
+        options: bytes,
+        has_window_mask: bool,
+    ) -> None:
         super().__init__()
         self.wiring = [(shard.inputs[name], shard.outputs[name]) for shard in shards]
         self.ports = {
@@ -44,9 +44,9 @@ class _Method(nn.Module):
             for shard in shards
             for tensor, port in zip(shard.inputs[name], shard.binary.graphs[name].inputs, strict=True)
         }
-        caches = [cache_names(layer) for layer in range(spec.num_hidden_layers)]
+        caches = [cache_names(node.scope) for node in graph.with_op("attention")]
         caches_in_order = [*(cache.keys for cache in caches), *(cache.values for cache in caches)]
-        if spec.model_type in WINDOW_MASK_RUNNERS:
+        if has_window_mask:
             # Taken and not read: the runner's window mask cuts only the past, and the graphs work out their own.
             self.ports[_WINDOW_MASK] = self.ports[MASK]
         in_order = (TOKENS, EMBEDDINGS, MASK, _WINDOW_MASK, POSITIONS, *caches_in_order)
@@ -91,17 +91,17 @@ def assemble(
     max_seq_len: int,
     weight_sharing: bool,
     encoder: Path | None = None,
+    lowered_encoder: Path | None = None,
 ) -> None:
-    encodings = Encodings.read(quantized / ENCODINGS_FILE)
+    model = QuantizedModel(quantized)
+    graph, encodings, masks = model.graph, model.encodings, spec.model_type in WINDOW_MASK_RUNNERS
     shards = [CompiledShard.read(folder / CONTENTS_FILE) for folder in lowered]
     binaries: list[bytes] = [BytesOnDisk(folder / BINARY_FILE) for folder in lowered]
     spill_fill = max(shard.binary.spill_fill_bytes for shard in shards) if len(shards) > 1 else 0
     options = compile_options(soc, encodings.arithmetic == "float16", weight_sharing, spill_fill)
-    methods = {name: _Method(name, spec, shards, binaries, options).exported() for name in shards[0].inputs}
-    if encoder:
-        methods |= _lookups(QuantizedParts(spec, quantized), shards[0].binary) | {
-            STATIC_ENCODER: _DelegatedEncoder(encoder).exported()
-        }
+    methods = {name: _Method(name, graph, shards, binaries, options, masks).exported() for name in shards[0].inputs}
+    if lowered_encoder:
+        methods |= _lookups(model, shards[0].binary) | {STATIC_ENCODER: _DelegatedEncoder(lowered_encoder).exported()}
     logits = encodings.ranges.get(LOGITS)
     metadata = {
         "get_n_layers": spec.num_hidden_layers,
@@ -110,7 +110,9 @@ def assemble(
         "get_max_context_len": max_seq_len,
         "get_logits_scale": logits.scale if logits else 1.0,
         "get_logits_zero_point": logits.zero_point if logits else 0,
-        "get_kv_io_bit_width": encodings.ranges[cache_names(0).keys].bits if logits else 32,
+        "get_kv_io_bit_width": encodings.ranges[cache_names(graph.with_op("attention")[0].scope).keys].bits
+        if logits
+        else 32,
         **tokens.as_metadata(),
     }
     if window := spec.smallest_window(max_seq_len):
@@ -129,15 +131,10 @@ def assemble(
     FileTraffic.of([shard.traffic for shard in shards]).write(out / TRAFFIC_FILE)
 
 
-def _lookups(parts: QuantizedParts, first_shard: Binary) -> dict[str, torch.export.ExportedProgram]:
+def _lookups(model: QuantizedModel, first_shard: Binary) -> dict[str, torch.export.ExportedProgram]:
     """They run on the CPU, where the runner merges their results with the encoder's. The file holds the table once."""
     load_kernels()
-    scheme = parts.encodings.weights.get(EMBEDDING)
-    table = (
-        QuantizedEmbedding(*parts.codes_and_scales(EMBEDDING), scheme)
-        if scheme
-        else HalfEmbedding(parts.weight(EMBEDDING))
-    )
+    table = Modules(model).embedding(*model.graph.with_op("embedding"))
     return {
         STATIC_EMBEDDINGS[name]: torch.export.export(
             table, (torch.zeros(ports.inputs[0].shape[:2], dtype=torch.int64),)

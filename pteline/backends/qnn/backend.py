@@ -1,43 +1,49 @@
 """What Qualcomm's NPU can run, and the jobs that build for it."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-from pteline.backends.protocol import EncoderJobs, Job
+from pteline.backends.base import CAPPED_ATTENTION, Backend
 from pteline.backends.qnn.options import DELEGATE_ID, QnnOptions
 from pteline.backends.qnn.runner import static_runner
 from pteline.backends.qnn.sdk import find_sdk, load_sdk
 from pteline.backends.qnn.socs import Feature, Soc, first_architecture_with
-from pteline.checkpoint.preprocessing import Preprocessing
+from pteline.deferred import Job, deferred_imports
 from pteline.device.qualcomm import SDK
 from pteline.errors import InputError
-from pteline.model.encoder_parts import STEM_FIRST
-from pteline.model.encoder_spec import EncoderSpec
-from pteline.model.spec import EMBEDDING, HEAD, ModelSpec, Part, blocks, layer_name
+from pteline.ir.graph import Graph, Part
+from pteline.model.graphs import graph_of, media_graph_of
+from pteline.model.reader import Checkpoint
+from pteline.model.spec import ModelSpec
 from pteline.quant.encodings import Dtype, Encodings, WeightEncoding
-from pteline.quant.recipe import Recipe, Rule, assign_encoder_rules, assign_rules, read_recipe, recipe_path
+from pteline.quant.forms import can_rotate
+from pteline.quant.recipe import Recipe, Rule, read_recipe, recipe_path
 from pteline.store.bundle import STATIC_RUNNER, Runner
 
-if TYPE_CHECKING:
-    from pteline.checkpoint.reader import Checkpoint
+with deferred_imports():
+    from pteline.backends.qnn.assembly import assemble
+    from pteline.backends.qnn.audit import audit_encodings
+    from pteline.backends.qnn.bench import EmulatorBench
+    from pteline.backends.qnn.lowering import lower_encoder, lower_shard
+    from pteline.backends.qnn.ranges import quantize_encoder_with_ranges, quantize_with_ranges
+    from pteline.backends.qnn.simulation import NpuLogits
 
-_PACKAGE = "pteline.backends.qnn"
-_BLOCK_MULTIPLE = 16
+_OPERATORS = {
+    *("input", "media", "embedding", "constant", "linear", "add", "mul", "rms_norm", "reshape", "permute", "softcap"),
+    *("silu", "gelu", "gelu_tanh", "angles", "cos", "sin", "rope", "attention", CAPPED_ATTENTION),
+}
 _ARITHMETIC: dict[str, Dtype] = {"static16": "uint16", "static8": "uint8", "float16": "float16"}
 _FEATURE_WORDS = {"kv16": "a 16-bit KV cache", "block_quantization": "block quantization", "fp16": "float16"}
 
 
-class Qnn:
+class Qnn(Backend[QnnOptions]):
     name = "qnn"
+    title = "NPU"
     delegate_id = DELEGATE_ID
-    runner_name = STATIC_RUNNER
-    keeps_shards = True
-    widens_weights = False
     options = QnnOptions
-    recipes: tuple[str, ...] = ("16a8w", "16a8w_kv8", "16a4w", "16a4w_block", "8a8w", "fp16")
-    quantize_function = f"{_PACKAGE}.ranges:quantize_with_ranges"
-    simulate_function: str | None = f"{_PACKAGE}.validation:simulated_logits"
-    audit_function: str | None = f"{_PACKAGE}.audit:audit_encodings"
+    recipes = ("16a8w", "16a8w_kv8", "16a4w", "16a4w_block", "8a8w", "fp16")
+    runner_name = STATIC_RUNNER
+    group_multiple = 16
+    keeps_shards = True
+    quantizing, quantizing_media = Job(quantize_with_ranges), Job(quantize_encoder_with_ranges)
+    simulation, audit = Job(NpuLogits), Job(audit_encodings)
 
     def tool_versions(self) -> dict[str, str]:
         return {SDK: find_sdk().version}
@@ -45,51 +51,35 @@ class Qnn:
     def load_tools(self) -> None:
         load_sdk()
 
+    def maps(self, operator: str) -> bool:
+        return operator in _OPERATORS
+
     def check_options(self, spec: ModelSpec, options: QnnOptions) -> None:
-        if spec.traced:
+        if not can_rotate(graph_of(spec)):  # fixed ranges cannot hold a residual's outliers
             raise InputError(f"backend: pteline has no NPU graph for {spec.model_type}. Use xnnpack or openvino.")
         if options.attention == "paged":
             raise InputError("attention: the NPU's graphs have fixed shapes, and so no paged cache. Remove the key.")
-        if spec.encoder and not _has_graph(spec.encoder):
+        if spec.media_family not in (None, "idefics3"):
             raise InputError(
-                "backend: Qualcomm's stock runner and pteline's graphs take only SmolVLM's kind of encoder (idefics3, "
-                "with GELU and whole patches). Use xnnpack for this model."
+                "backend: Qualcomm's stock runner takes only SmolVLM's kind of encoder (idefics3). Use xnnpack."
             )
+        super().check_options(spec, options)
         if options.kv_updater != "smart_mask" and (window := spec.smallest_window(options.context)):
             raise InputError(
                 f"kv_updater: the model's window of {window} tokens needs the cache to stay in place. Use smart_mask."
             )
 
-    def encodings(self, recipe: Recipe, spec: ModelSpec, options: QnnOptions) -> Encodings:
-        return self._encodings(recipe, options, lambda: assign_rules(recipe, spec, _BLOCK_MULTIPLE))
-
-    def encoder_encodings(self, recipe: Recipe, spec: EncoderSpec, options: QnnOptions) -> Encodings:
-        encodings = self._encodings(recipe, options, lambda: assign_encoder_rules(recipe, spec, _BLOCK_MULTIPLE))
-        stem = {STEM_FIRST: WeightEncoding(bits=8)} if encodings.weights else {}
-        return encodings.model_copy(update={"weights": stem | encodings.weights, "rotated": False})
-
-    def encoder_jobs(self, options: QnnOptions, preprocessing: Preprocessing) -> EncoderJobs:
-        return EncoderJobs(
-            quantize=Job(f"{_PACKAGE}.ranges:quantize_encoder_with_ranges", {}),
-            lower=Job(f"{_PACKAGE}.lowering:lower_encoder", {"soc": options.soc}),
-            measure=Job(
-                f"{_PACKAGE}.media_validation:measure_media",
-                {"context": options.context, "kv_updater": options.kv_updater},
-            ),
-            for_assembly={},
-        )
-
-    def _encodings(self, recipe: Recipe, options: QnnOptions, rules: Callable[[], dict[Part, Rule]]) -> Encodings:
+    def encodings(self, recipe: Recipe, graph: Graph, options: QnnOptions) -> Encodings:
         if recipe.activations not in _ARITHMETIC:
             raise InputError(f"the NPU has no `activations: {recipe.activations}`. Use {', '.join(_ARITHMETIC)}.")
         arithmetic, is_float = _ARITHMETIC[recipe.activations], recipe.activations == "float16"
         if recipe.kv_bits and (is_float or (recipe.kv_bits == 16 and arithmetic == "uint8")):
             raise InputError(f"kv_bits: {recipe.kv_bits} does not go with {recipe.activations} activations. Remove it.")
         self._check_chip(recipe, options.chip)
-        chosen = {part.name: self.scheme(part, rule, recipe) for part, rule in rules().items()}
+        unruled = {name: WeightEncoding(bits=8) for name in graph.unruled if name in graph.parts and not is_float}
         return Encodings(
-            weights={name: scheme for name, scheme in chosen.items() if scheme},
-            rotated=True,
+            weights=unruled | self.schemes(recipe, graph),
+            rotated=not graph.is_rotated,
             arithmetic=arithmetic,
             cache="float32" if is_float else "uint8" if recipe.kv_bits == 8 else arithmetic,
         )
@@ -106,10 +96,10 @@ class Qnn:
             raise InputError("the NPU looks up only 8-bit rows. Add the rule {match: embedding, bits: 8}.")
         if rule.group_size is None:
             return WeightEncoding(bits=rule.bits)
-        if rule.bits != 4 or recipe.activations != "static16" or rule.group_size % _BLOCK_MULTIPLE:
+        if rule.bits != 4 or recipe.activations != "static16" or rule.group_size % self.group_multiple:
             raise InputError(
                 f"the NPU has groups only at 4 bits, with static16 activations and a group_size that is a multiple of "
-                f"{_BLOCK_MULTIPLE}. Change the rule for {part.name}."
+                f"{self.group_multiple}. Change the rule for {part.name}."
             )
         return WeightEncoding(bits=4, group_size=rule.group_size, scale_dtype="multiple")
 
@@ -127,15 +117,16 @@ class Qnn:
 
     def overhead_bytes(self, spec: ModelSpec, options: QnnOptions) -> int:
         # Fitted to compiled files. A graph has operators for each head of each layer.
-        decoder = len(options.ar_lengths) * (300_000 + 27_000 * spec.num_hidden_layers * spec.num_attention_heads)
-        if not (encoder := spec.encoder):
-            return decoder
-        return decoder + 300_000 + 27_000 * encoder.num_hidden_layers * encoder.num_attention_heads
+        counted = ((graph_of(spec), len(options.ar_lengths)), (media_graph_of(spec), 1))
+        heads = [
+            (sum(n.attention.heads for n in graph.with_op("attention")), count) for graph, count in counted if graph
+        ]
+        return sum(count * (300_000 + 27_000 * each) for each, count in heads)
 
     def lowering_bytes(self, spec: ModelSpec, options: QnnOptions, layers: range, shard_bytes: int) -> int:
         # The compiler takes as much for a weight of 4 bits as for one of 8.
-        parts = blocks(spec)
-        return 250_000_000 + 13 * sum(part.size for name in self.shard_blocks(spec, layers) for part in parts[name])
+        parts = (graph := graph_of(spec)).parts_by_block
+        return 250_000_000 + 13 * sum(part.size for name in self.shard_blocks(graph, layers) for part in parts[name])
 
     def running_bytes(self, options: QnnOptions, file_bytes: int, cache_bytes: int) -> int:
         return 450_000_000 + 3 * len(options.ar_lengths) * file_bytes // 2
@@ -148,29 +139,27 @@ class Qnn:
             return None
         return f"the budget of {self.shard_budget(options) / 1e6:.0f} MB (shard_budget_mb) on {options.chip}"
 
-    def shard_blocks(self, spec: ModelSpec, layers: range) -> list[str]:
-        first, last = layers.start == 0 and not spec.encoder, layers.stop == spec.num_hidden_layers
-        return [EMBEDDING] * first + [*map(layer_name, layers)] + [HEAD] * last
+    def shard_blocks(self, graph: Graph, layers: range) -> list[str]:
+        """Where the runner merges embeddings, it looks the tokens up on the CPU."""
+        return super().shard_blocks(graph, layers)[layers.start == 0 and bool(graph.with_op("media")) :]
 
-    def lower_job(self, options: QnnOptions, spec: ModelSpec) -> Job:
-        return Job(f"{_PACKAGE}.lowering:lower_shard", _settings(options) | {"ar_lengths": options.ar_lengths})
+    def lower_job(self, options: QnnOptions) -> Job:
+        return Job(lower_shard, _settings(options) | {"ar_lengths": options.ar_lengths})
 
-    def assemble_job(self, options: QnnOptions) -> Job:
-        return Job(f"{_PACKAGE}.assembly:assemble", _settings(options))
+    def lower_media_job(self, options: QnnOptions) -> Job:
+        return Job(lower_encoder, {"soc": options.soc})
+
+    def assemble_job(self, options: QnnOptions, checkpoint: Checkpoint) -> Job:
+        return Job(assemble, _settings(options) | {"spec": checkpoint.spec})
 
     def host_twin(self, options: QnnOptions) -> QnnOptions | None:
         return options.model_copy(update={"weight_sharing": False}) if options.shares_weights else None
 
-    def measure_job(self, options: QnnOptions) -> Job:
-        return Job(f"{_PACKAGE}.validation:measure", {})
+    def bench(self, options: QnnOptions) -> Job:
+        return Job(EmulatorBench, {"kv_updater": options.kv_updater})
 
-    def runner(self, options: QnnOptions, checkpoint: "Checkpoint") -> Runner:
+    def runner(self, options: QnnOptions, checkpoint: Checkpoint) -> Runner:
         return static_runner(options, checkpoint.spec, checkpoint.frontend)
-
-
-def _has_graph(encoder: EncoderSpec) -> bool:
-    is_whole = encoder.side * encoder.patch_size == encoder.input_shape[-1]
-    return encoder.family == "idefics3" and encoder.activation in ("gelu", "gelu_tanh") and is_whole
 
 
 def _settings(options: QnnOptions) -> dict[str, object]:

@@ -10,30 +10,30 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from pteline.backends.qnn.graph import Cache, cache_names
-from pteline.backends.qnn.simulation import Simulator, simulate
+from pteline.backends.qnn.ops import Cache, cache_names
+from pteline.backends.qnn.simulation import NpuLogits, no_rounding
 from pteline.quant.encodings import CacheNorm
+from pteline.quant.simulation import QuantizedModel
 
 _VALUE_HEADROOM = 1.2
 _SMALL_SINK = 0.25  # of the mean square of its head's values
 _SMALLEST_CHANNEL = 1 / 64  # of the largest; the queries take the same factors, and have only 16 bits
 
 
-def measure_cache_norms(ops: Simulator, windows: list[list[int]]) -> dict[str, CacheNorm]:
+def measure_cache_norms(model: QuantizedModel, windows: list[list[int]]) -> dict[str, CacheNorm]:
     """Return a norm for each cache, by name, that brings its channels within -1 and 1."""
-    seen: dict[str, list[Tensor]] = defaultdict(list)  # each [heads, tokens, channels]
-    norms: dict[str, CacheNorm] = {}
+    layers, norms = {node.scope: node.attention for node in model.graph.with_op("attention")}, dict[str, CacheNorm]()
+    seen: dict[str, list[Cache[Tensor]]] = defaultdict(list)
 
-    def collect(window: int, layer: int, cache: Cache[Tensor]) -> None:
-        names = cache_names(layer)
-        seen[names.keys].append(cache.keys[0].mT)
-        seen[names.values].append(cache.values[0])
-        if window == len(windows) - 1:
+    def collect(text: list[int], scope: str, cache: Cache[Tensor]) -> None:
+        seen[scope].append(cache)
+        if len(seen[scope]) == len(windows):
+            names, caches = cache_names(scope), seen.pop(scope)
             # Softmax ignores what all keys have in common, unless a soft cap comes first.
-            norms[names.keys] = _key_norm(seen.pop(names.keys), not ops.parts.spec.attn_logit_softcapping)
-            norms[names.values] = _value_norm(seen.pop(names.values))
+            norms[names.keys] = _key_norm([each.keys[0].mT for each in caches], not layers[scope].cap)
+            norms[names.values] = _value_norm([each.values[0] for each in caches])
 
-    simulate(ops, windows, on_cache=collect)
+    NpuLogits(model, no_rounding, collect).states(windows, None)
     return norms
 
 

@@ -1,26 +1,24 @@
 """Lowering one shard: its prefill and decode graphs go into one context binary, so that they can share weights."""
 
-from functools import reduce
 from pathlib import Path
 
+from pteline.backends.qnn.attention import place
 from pteline.backends.qnn.compiler import Binary, compile_graphs, compile_options, read_binary
-from pteline.backends.qnn.encoder_graph import PIXELS, encoder_stages, with_encoders_norms
-from pteline.backends.qnn.graph import LOGITS, MASK, Cache, cache_names, place, residual_name, run_layers
 from pteline.backends.qnn.netlist import Netlist, Recorder, Wire
+from pteline.backends.qnn.operators import PIXELS, NpuOperators
+from pteline.backends.qnn.ops import MASK, Cache, cache_names
 from pteline.backends.qnn.traffic import Traffic, counting
 from pteline.backends.sharding import SHARD_FILE, Shard
-from pteline.model.encoder import encoder_of
-from pteline.model.spec import ModelSpec
-from pteline.quant.simulation import QuantizedParts
+from pteline.ir.graph import MEDIA, POSITIONS, TOKENS, by_name
+from pteline.ir.passes import from_embeddings
+from pteline.quant.simulation import QuantizedModel
 from pteline.records import Stored
 from pteline.runtime.media_contracts import STATIC_ENCODER
 
 BINARY_FILE = "context.bin"
 CONTENTS_FILE = "contents.json"
 OPTIONS_FILE = "options.bin"
-TOKENS = "tokens"
 EMBEDDINGS = "embeddings"
-POSITIONS = "positions"
 
 
 class CompiledShard(Stored):
@@ -33,27 +31,20 @@ class CompiledShard(Stored):
 
 
 def lower_shard(
-    out: Path,
-    spec: ModelSpec,
-    shard: Path,
-    soc: str,
-    ar_lengths: dict[str, int],
-    max_seq_len: int,
-    weight_sharing: bool,
-    qnn_sdk: str,
+    out: Path, shard: Path, soc: str, ar_lengths: dict[str, int], max_seq_len: int, weight_sharing: bool
 ) -> None:
-    """`qnn_sdk`, the compiler's version, is here to be part of the key."""
-    parts, layers = QuantizedParts(spec, shard), Shard.read(shard / SHARD_FILE).layers
-    graphs = {method: record_graph(parts, layers, length, max_seq_len) for method, length in ar_lengths.items()}
-    write_shard(out, graphs, compile_options(soc, parts.encodings.arithmetic == "float16", weight_sharing))
+    model, layers = QuantizedModel(shard), Shard.read(shard / SHARD_FILE).layers
+    graphs = {method: record_graph(model, layers, length, max_seq_len) for method, length in ar_lengths.items()}
+    write_shard(out, graphs, compile_options(soc, model.encodings.arithmetic == "float16", weight_sharing))
 
 
-def lower_encoder(out: Path, spec: ModelSpec, quantized: Path, soc: str, qnn_sdk: str) -> None:
-    """Into one graph, in a binary of its own."""
-    parts, encoder = QuantizedParts(with_encoders_norms(spec), quantized), encoder_of(spec)
-    ops, tile = Recorder(parts), Wire((1, *encoder.input_shape))
-    rows = reduce(lambda x, stage: stage(x), encoder_stages(ops, encoder), tile)
-    (out / OPTIONS_FILE).write_bytes(options := compile_options(soc, parts.encodings.arithmetic == "float16", False))
+def lower_encoder(out: Path, shard: Path, soc: str) -> None:
+    """Lower it into one graph, in a binary of its own."""
+    graph = (model := QuantizedModel(shard)).graph
+    ops, tile = Recorder(model), Wire((1, *graph.by_name[MEDIA].shape[1:]))
+    rows, _ = NpuOperators(ops, graph).run(graph.blocks, tile)
+    rows = ops.leave(ops.reshape(rows, *rows.shape[1:]))
+    (out / OPTIONS_FILE).write_bytes(options := compile_options(soc, model.encodings.arithmetic == "float16", False))
     write_shard(out, {STATIC_ENCODER: Netlist(ops.nodes, {PIXELS: tile}, {EMBEDDINGS: rows})}, options)
 
 
@@ -69,29 +60,27 @@ def write_shard(out: Path, graphs: dict[str, Netlist], options: bytes) -> None:
     CompiledShard(binary=binary, inputs=inputs, outputs=outputs, traffic=traffic).write(out / CONTENTS_FILE)
 
 
-def record_graph(parts: QuantizedParts, layers: range, length: int, context: int) -> Netlist:
-    """The graph that takes `length` tokens a call. If that is the whole context, it has no positions and no past."""
-    spec, ops, inputs = parts.spec, Recorder(parts), {}
+def record_graph(model: QuantizedModel, layers: range, length: int, context: int) -> Netlist:
+    """Return the graph that takes `length` tokens a call. If that is the whole context, it has no positions or past."""
+    graph, ops, inputs = from_embeddings(model.graph), Recorder(model), {}
+    operators, blocks = NpuOperators(ops, graph), graph.blocks_around(layers)
+    edge, nodes, width = operators.edge_of(blocks), by_name(blocks).values(), context - length
 
     def feed(name: str, *shape: int) -> Wire:
         is_index = name in (TOKENS, POSITIONS)
         inputs[name] = Wire(shape, None if is_index or name == EMBEDDINGS else ops.encoding(name), is_index=is_index)
         return inputs[name]
 
-    if layers.start:
-        x = feed(residual_name(layers.start), 1, 1, length, spec.hidden_size)
-    else:
-        x = feed(EMBEDDINGS, 1, length, spec.hidden_size) if spec.encoder else feed(TOKENS, 1, length)
-    mask, width = feed(MASK, 1, 1, length, context), context - length
-    placements = place(ops, spec, layers, length, context, mask, feed(POSITIONS, 1, length) if width else None)
-    heads, names = spec.num_key_value_heads, [cache_names(layer) for layer in layers]
-    past = [
-        Cache(feed(name.keys, 1, heads, spec.head_dim, width), feed(name.values, 1, heads, width, spec.head_dim))
-        for name in (names if width else [])
-    ]
-    x, caches = run_layers(ops, spec, layers, x, placements, past)
-    is_last = layers.stop == spec.num_hidden_layers
-    outputs = {LOGITS: ops.reshape(x, *x.shape[1:])} if is_last else {residual_name(layers.stop): x}
-    for name, cache in zip(names, caches, strict=True):
-        outputs |= {name.keys: cache.keys, name.values: cache.values}
+    shape = (1, length, *edge.shape[2:])
+    x = feed(edge.name, 1, *shape) if layers.start else feed(TOKENS if edge.name == TOKENS else EMBEDDINGS, *shape)
+    mask = feed(MASK, 1, 1, length, context)
+    placement = place(ops, nodes, length, context, mask, feed(POSITIONS, 1, length) if width else None)
+    past = {}
+    for node in (node for node in nodes if node.op == "attention" and width):
+        names, heads, size = cache_names(node.scope), node.attention.kv_heads, node.attention.key_size
+        past[node.scope] = Cache(feed(names.keys, 1, heads, size, width), feed(names.values, 1, heads, width, size))
+    x, new = operators.run(blocks, x, placement, past)
+    outputs = {blocks[-1].result: ops.reshape(x, *x.shape[1:]) if blocks[-1].result == graph.result else x}
+    for scope, cache in new.items():
+        outputs |= {cache_names(scope).keys: cache.keys, cache_names(scope).values: cache.values}
     return Netlist(ops.nodes, inputs, outputs)

@@ -9,10 +9,10 @@ import numpy
 import torch
 from torch import Tensor
 
-from pteline.backends.qnn.graph import WHOLE, Cut
+from pteline.backends.qnn.ops import WHOLE, Cut
 from pteline.model.spec import EMBEDDING
 from pteline.quant.encodings import LPBQ_LEVELS, CacheNorm, StaticEncoding
-from pteline.quant.simulation import QuantizedParts
+from pteline.quant.simulation import QuantizedModel
 from pteline.runtime.hybrid import HIDDEN
 
 Array = numpy.ndarray[Any, Any]
@@ -52,15 +52,15 @@ class Netlist:
 
 
 class Recorder:
-    def __init__(self, parts: QuantizedParts) -> None:
-        self.parts = parts
-        self.outliers: Mapping[str, list[int]] = parts.encodings.outliers
-        self.cache_norms: Mapping[str, CacheNorm] = parts.encodings.cache_norms
+    def __init__(self, model: QuantizedModel) -> None:
+        self.model = model
+        self.outliers: Mapping[str, list[int]] = model.encodings.outliers
+        self.cache_norms: Mapping[str, CacheNorm] = model.encodings.cache_norms
         self.nodes: list[Operator] = []
-        self._is_float = parts.encodings.arithmetic == "float16"
+        self._is_float = model.encodings.arithmetic == "float16"
 
     def encoding(self, name: str) -> StaticEncoding | None:
-        return None if self._is_float else self.parts.encodings.ranges[name]
+        return None if self._is_float else self.model.encodings.ranges[name]
 
     def _emit(self, kind: str, inputs: Sequence[Wire], shape: Sequence[int], encoding: Any, **parameters: Any) -> Wire:
         self.nodes.append(Operator(kind, inputs, [Wire(tuple(shape), encoding)], parameters))
@@ -84,9 +84,9 @@ class Recorder:
 
     def embed(self, name: str, tokens: Wire) -> Wire:
         if self._is_float:
-            return self._gather(_constant(self.parts.weight(EMBEDDING), None), tokens)
+            return self._gather(_constant(self.model.weight(EMBEDDING), None), tokens)
         # The NPU looks up only in tables with one scale, so a row's codes and its scale are looked up apart.
-        codes, scales = self.parts.codes_and_scales(EMBEDDING)
+        codes, scales = self.model.codes_and_scales(EMBEDDING)
         narrow, wide = (
             StaticEncoding(bits=bits, scale=2.0 ** (8 - bits), zero_point=2 ** (bits - 1)) for bits in (8, 16)
         )
@@ -96,7 +96,7 @@ class Recorder:
         factors = self._gather(_constant(scales.flatten(), scheme), tokens)
         rows = self._emit("Convert", [rows], rows.shape, wide)
         product = self._emit(
-            "ElementWiseMultiply", [rows, factors], rows.shape, _widened(self.parts.encodings.ranges[name])
+            "ElementWiseMultiply", [rows, factors], rows.shape, _widened(self.model.encodings.ranges[name])
         )
         return self.convert(name, product)
 
@@ -106,7 +106,7 @@ class Recorder:
         return self._gather(_constant(table, self.encoding(name)), positions)
 
     def linear(self, name: str, x: Wire, part: str, cut: Cut = WHOLE) -> Wire:
-        weight, bias = self._filter(part, cut), cut.of_bias(self.parts.bias(part))
+        weight, bias = self._filter(part, cut), cut.of_bias(self.model.bias(part))
         inputs = [x, weight] if bias is None else [x, weight, _bias(bias, x, weight)]
         ones = numpy.ones(2, numpy.uint32)
         settings = {"stride": ones, "dilation": ones, "pad_amount": numpy.zeros((2, 2), numpy.uint32)}
@@ -115,8 +115,8 @@ class Recorder:
 
     def _filter(self, part: str, cut: Cut) -> Wire:
         if self._is_float:
-            return _constant(cut.of_weight(self.parts.weight(part)).T[None, None], None)
-        (codes, scales), scheme = self.parts.codes_and_scales(part), self.parts.encodings.weights[part]
+            return _constant(cut.of_weight(self.model.weight(part)).T[None, None], None)
+        (codes, scales), scheme = self.model.codes_and_scales(part), self.model.encodings.weights[part]
         units = scales.amax(1, keepdim=True) / (LPBQ_LEVELS if scheme.group_size else 1)
         multiples, bits = (scales / units).round().byte(), scheme.bits
         if scheme.group_size and cut.columns:  # single columns of a block; a code times its multiple fits 8 bits
@@ -127,15 +127,15 @@ class Recorder:
             (1, 1, *matrix.shape), ChannelScales(bits, (units[cut.rows, 0] * cut.factor).numpy(), blocks), matrix
         )
 
-    def normalize(self, name: str, x: Wire) -> Wire:
+    def normalize(self, name: str, x: Wire, eps: float) -> Wire:
         width, scheme = x.shape[3], self.encoding(name)
         unit = scheme and StaticEncoding(bits=scheme.bits, scale=1 / scheme.top, zero_point=0)
         inputs = [x, _constant(torch.ones(width), unit), _constant(torch.zeros(width), unit)]
-        epsilon = numpy.float32(self.parts.spec.rms_norm_eps)
+        epsilon = numpy.float32(eps)
         return self._emit("RmsNorm", inputs, x.shape, scheme, epsilon=epsilon, axes=numpy.array([3], numpy.uint32))
 
     def weight(self, part: str) -> Tensor:
-        return self.parts.weight(part)
+        return self.model.weight(part)
 
     def scale(self, name: str, x: Wire, factors: Tensor) -> Wire:
         scheme = self.encoding(name)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import PositiveInt, field_validator, model_validator
 
-from pteline.backends.protocol import TargetOptions
+from pteline.backends.options import TargetOptions
 from pteline.backends.qnn.socs import Soc, first_architecture_with, known_socs
 from pteline.model.spec import ModelSpec
 from pteline.records import AnyCase
@@ -42,7 +42,7 @@ class QnnOptions(TargetOptions):
         return self
 
     def for_model(self, spec: ModelSpec) -> Self:
-        if not spec.encoder or self.encoder_quantization:
+        if not spec.medium or self.encoder_quantization:
             return self
         integer = "16a8w" if "kv16" in self.chip.features else "16a8w_kv8"
         return self.model_copy(update={"encoder_quantization": "fp16" if self.quantization == "fp16" else integer})

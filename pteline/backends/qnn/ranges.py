@@ -3,27 +3,27 @@
 from pathlib import Path
 
 import numpy
-import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from pteline.backends.qnn.cache_norms import measure_cache_norms
-from pteline.backends.qnn.graph import MASK, ROPE
-from pteline.backends.qnn.simulation import Simulator, no_rounding, simulate, simulate_encoder
-from pteline.checkpoint.reader import Checkpoint
+from pteline.backends.qnn.ops import MASK, ROPE
+from pteline.backends.qnn.simulation import NpuLogits, simulated_rows
 from pteline.errors import InputError
-from pteline.model.decoder import WithMedia
-from pteline.model.spec import ModelSpec, layer_name
+from pteline.ir.graph import Graph
+from pteline.ir.structure import Structure
+from pteline.model.reader import Checkpoint
 from pteline.process.progress import report_progress
 from pteline.quant.allocation import Budget, Choices
 from pteline.quant.clipping import best_limit, magnitude_counts
-from pteline.quant.encoder_quantizer import calibration_inputs, quantize_encoder
+from pteline.quant.effort import TOKENS, Methods
 from pteline.quant.encodings import BYTES, ENCODINGS_FILE, Encodings, StaticEncoding
-from pteline.quant.media_tensors import ROWS, media_tensor
-from pteline.quant.methods import TOKENS, Methods
-from pteline.quant.quantizer import quantize, smoothing_of
-from pteline.quant.rotation import rotation_matrix
-from pteline.quant.simulation import QuantizedParts
+from pteline.quant.media_tensors import stored_rows
+from pteline.quant.methods.quarot import rotation_matrix
+from pteline.quant.methods.smoothquant import factors_of
+from pteline.quant.quantizer import media_inputs, quantize, quantize_encoder
+from pteline.quant.setup import Setup
+from pteline.quant.simulation import QuantizedModel
 from pteline.quant.statistics import MEAN_SQUARES, STATISTICS_FILE
 from pteline.quant.windows import WINDOWS_FILE, Windows
 
@@ -80,31 +80,26 @@ def quantize_with_ranges(
     statistics: Path,
     choices: Choices | None = None,
     size_limit: Budget | None = None,
+    described: Path | None = None,
     unfinished: Path | None = None,
 ) -> None:
-    quantize(out, checkpoint, encodings, methods, statistics, choices, size_limit, unfinished)
-    encodings = Encodings.read(out / ENCODINGS_FILE)
+    quantize(out, checkpoint, encodings, methods, statistics, choices, size_limit, described, unfinished)
     if encodings.arithmetic == "float16":
         return
     windows = Windows.read(statistics / WINDOWS_FILE).spread(max(methods.tokens, TOKENS["default"]))
     # Extremes come with a window's first tokens and with its last positions; a quarter of the latter are enough.
     windows = [w if number % 4 == 0 or min(w) < 0 else w[:_OPENING_TOKENS] for number, w in enumerate(windows)]
-    factors = smoothing_of(encodings, methods, statistics)
-    outliers = _outliers(checkpoint.spec, load_file(statistics / STATISTICS_FILE), factors)
-    parts = QuantizedParts(checkpoint.spec, out)
-    if checkpoint.media:
-        rows = media_tensor(statistics, ROWS) @ rotation_matrix(checkpoint.spec.hidden_size, methods.seed)
-        parts.weights = WithMedia(parts.weights, rows)
-    encodings = encodings.model_copy(update={"outliers": outliers})
+    rows = stored_rows(statistics)
+    model = QuantizedModel(out, rows=rows if rows is None else rows @ rotation_matrix(rows.shape[1], methods.seed))
+    outliers = _outliers(model.graph, Setup(encodings, methods, load_file(statistics / STATISTICS_FILE)))
+    model.encodings = model.encodings.model_copy(update={"outliers": outliers})
     if (encodings.arithmetic, encodings.cache) == ("uint16", "uint8"):
-        openings = [w if min(w) < 0 else w[:_OPENING_TOKENS] for w in windows]
-        norms = measure_cache_norms(Simulator(parts, no_rounding, encodings), openings)
-        encodings = encodings.model_copy(update={"cache_norms": norms})
-    observer = _Observer(encodings)
-    logits_of = simulate(Simulator(parts, observer, encodings), windows, report_progress)
-    for number in range(len(windows)):
-        logits_of(number, slice(_OPENING_TOKENS))
-    encodings.model_copy(update={"ranges": _ranges(observer)}).write(out / ENCODINGS_FILE)
+        norms = measure_cache_norms(model, [w if min(w) < 0 else w[:_OPENING_TOKENS] for w in windows])
+        model.encodings = model.encodings.model_copy(update={"cache_norms": norms})
+    logits = NpuLogits(model, observer := _Observer(model.encodings))
+    for window, state in zip(windows, logits.states(windows, report_progress), strict=True):
+        logits.head(state, list(range(len(window))[:_OPENING_TOKENS]))
+    model.encodings.model_copy(update={"ranges": _ranges(observer)}).write(out / ENCODINGS_FILE)
 
 
 def quantize_encoder_with_ranges(
@@ -112,18 +107,17 @@ def quantize_encoder_with_ranges(
 ) -> None:
     quantize_encoder(out, checkpoint, encodings, rotation_seed, media)
     if media and encodings.arithmetic != "float16":
-        observer = _Observer(encodings)
-        simulate_encoder(checkpoint.spec, out, torch.cat(calibration_inputs(checkpoint, media)), observer)
+        simulated_rows(QuantizedModel(out), media_inputs(checkpoint, media), observer := _Observer(encodings))
         encodings.model_copy(update={"ranges": _ranges(observer)}).write(out / ENCODINGS_FILE)
 
 
-def _outliers(spec: ModelSpec, statistics: dict[str, Tensor], factors: dict[str, Tensor]) -> dict[str, list[int]]:
-    found = {}
-    for mlp in (f"{layer_name(index)}.mlp" for index in range(spec.num_hidden_layers)):
-        power = statistics[mlp + MEAN_SQUARES] / factors.get(mlp, 1) ** 2
+def _outliers(graph: Graph, setup: Setup) -> dict[str, list[int]]:
+    found, factors = {}, factors_of(graph, setup)
+    for part in Structure(graph).gated_linears():
+        power = setup.statistics[part + MEAN_SQUARES] / factors.get(part, 1) ** 2
         ordinary = power.topk(min(_MOST_OUTLIERS + 1, len(power))).values[-1]
         if power.max() > _OUTLIER_LAYER * ordinary:
-            found[mlp] = (power > _OUTLIER_CHANNEL * ordinary).nonzero()[:, 0].tolist()
+            found[graph.by_name[part].scope] = (power > _OUTLIER_CHANNEL * ordinary).nonzero()[:, 0].tolist()
     return found
 
 

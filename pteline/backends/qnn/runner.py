@@ -25,7 +25,7 @@ _SHARED_BUFFER = "--shared_buffer is for Android. Leave it out on the emulator, 
 def static_runner(options: QnnOptions, spec: ModelSpec, frontend: Frontend) -> Runner:
     version, own_stop = _version_of(spec, frontend)
     eos, warnings = _eos_of(frontend, version, own_stop)
-    if spec.encoder:
+    if spec.medium:
         name, files = STATIC_MULTIMODAL_RUNNER, ["encoder", "tok_embedding", "decoder"]
         prompt, length = "--image_path pictures.txt --prompt '<image>Can you describe this image?'", options.context
         tokens, notes = list[int](), [_SHARED_BUFFER]
@@ -56,7 +56,7 @@ def static_runner(options: QnnOptions, spec: ModelSpec, frontend: Frontend) -> R
 
 def _version_of(spec: ModelSpec, frontend: Frontend) -> tuple[str, str | None]:
     """Return the version and its stop token. Unless the graph needs a certain one, the model must stop there too."""
-    if spec.encoder:
+    if spec.medium:
         return "smolvlm", "<end_of_utterance>"
     if spec.model_type in WINDOW_MASK_RUNNERS:
         return WINDOW_MASK_RUNNERS[spec.model_type], _VERSION_STOPS["gemma"]

@@ -1,21 +1,26 @@
 """The NPU's graph in float arithmetic, with each result rounded as the NPU stores it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pteline.backends.qnn.encoder_graph import encoder_stages, with_encoders_norms
-from pteline.backends.qnn.graph import MASK, WHOLE, Cache, Cut, place, residual_name, run_head, run_layer
-from pteline.model.decoder import Parts, WithMedia, with_media
-from pteline.model.encoder import encoder_of
-from pteline.model.spec import EMBEDDING, ModelSpec
+from pteline.backends.qnn.attention import place
+from pteline.backends.qnn.operators import NpuOperators
+from pteline.backends.qnn.ops import MASK, WHOLE, Cache, Cut
+from pteline.evaluation.logits import Logits
+from pteline.ir.graph import Block
+from pteline.ir.interpreter import value_of
+from pteline.ir.passes import from_embeddings
+from pteline.ir.streaming import OnBlock, inputs_of
+from pteline.ir.torch_operators import TorchOperators
+from pteline.model.spec import EMBEDDING
 from pteline.quant.encodings import CacheNorm, Encodings
-from pteline.quant.simulation import QuantizedParts
+from pteline.quant.simulation import QuantizedModel
 from pteline.runtime.hybrid import HIDDEN
 
+OnCache = Callable[[list[int], str, Cache[Tensor]], None]  # takes a text, and an attention's scope and cache for it
 Rounding = Callable[[str, Tensor], Tensor]
 
 _CHUNK = 512  # so that scores grow with the context, not with its square
@@ -42,25 +47,15 @@ def _rounding_of(encodings: Encodings) -> Rounding:
 
 
 class Simulator:
-    """`Ops` on tensors. It keeps the weights that it has read until `forget` is called."""
+    """`Ops` on tensors. Without a `rounding`, it rounds by the model's encodings."""
 
-    def __init__(self, parts: Parts, rounding: Rounding, encodings: Encodings) -> None:
-        self.outliers: Mapping[str, list[int]] = encodings.outliers
-        self.cache_norms: Mapping[str, CacheNorm] = encodings.cache_norms
-        self.parts = parts
-        self.round = rounding
-        self._weights: dict[str, tuple[Tensor, Tensor | None]] = {}
-
-    def forget(self) -> None:
-        self._weights.clear()
-
-    def _read(self, part: str) -> tuple[Tensor, Tensor | None]:
-        if part not in self._weights:
-            self._weights[part] = self.parts.weight(part), self.parts.bias(part)
-        return self._weights[part]
+    def __init__(self, model: QuantizedModel, rounding: Rounding | None) -> None:
+        self.outliers: Mapping[str, list[int]] = model.encodings.outliers
+        self.cache_norms: Mapping[str, CacheNorm] = model.encodings.cache_norms
+        self.round, self.plain = rounding or _rounding_of(model.encodings), TorchOperators(model)
 
     def embed(self, name: str, tokens: Tensor) -> Tensor:
-        return self.round(name, with_media(self._read(EMBEDDING)[0].__getitem__, tokens, self.parts.media())[None])
+        return self.round(name, self.weight(EMBEDDING)[tokens][None])
 
     def enter(self, name: str, x: Tensor) -> Tensor:
         return self.convert(name, x)
@@ -72,14 +67,14 @@ class Simulator:
         return self.round(name, (table[None].clone() if positions is None else table[positions])[None])
 
     def linear(self, name: str, x: Tensor, part: str, cut: Cut = WHOLE) -> Tensor:
-        weight, bias = self._read(part)
+        weight, bias = self.plain.read(part)
         return self.round(name, functional.linear(x, cut.of_weight(weight), cut.of_bias(bias)))
 
-    def normalize(self, name: str, x: Tensor) -> Tensor:
-        return self.round(name, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.parts.spec.rms_norm_eps))
+    def normalize(self, name: str, x: Tensor, eps: float) -> Tensor:
+        return self.round(name, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps))
 
     def weight(self, part: str) -> Tensor:
-        return self._read(part)[0]
+        return self.plain.read(part)[0]
 
     def scale(self, name: str, x: Tensor, factors: Tensor) -> Tensor:
         return self.round(name, x * factors)
@@ -128,56 +123,63 @@ class Simulator:
         return x.permute(*order)
 
 
-def simulator_of(
-    spec: ModelSpec, quantized: Path, rounding: Rounding | None = None, rows: Tensor | None = None
-) -> Simulator:
-    """`rows` are what negative tokens stand for."""
-    parts = QuantizedParts(spec, quantized)
-    if rows is not None:
-        parts.weights = WithMedia(parts.weights, rows)
-    return Simulator(parts, rounding or _rounding_of(parts.encodings), parts.encodings)
+class NpuLogits(Logits):
+    """It has one block in memory at a time."""
+
+    def __init__(
+        self, model: QuantizedModel, rounding: Rounding | None = None, on_cache: OnCache | None = None
+    ) -> None:
+        super().__init__()
+        self._ops, self._whole, self.on_cache = Simulator(model, rounding), model.graph, on_cache
+        self._operators = NpuOperators(self._ops, from_embeddings(model.graph))
+
+    @torch.no_grad()
+    def states(self, texts: list[list[int]], on_block: OnBlock | None) -> list[Tensor]:
+        first, *layers, _ = self._operators.graph.blocks
+        edge = self._operators.edge_of([first]).name  # the tokens, or what the runner makes of them
+        taken = (value_of(self._whole.nodes, values, edge, self._ops.plain) for values in inputs_of(texts))
+        residuals = [self._operators.run([first], x)[0] for x in taken]
+        for done, layer in enumerate(layers, start=1):
+            self.forget()
+            for number, text in enumerate(texts):
+                residuals[number] = self._run_in_chunks(layer, residuals[number], text)
+            if on_block:
+                on_block(done, len(layers))
+        self.forget()
+        return residuals
+
+    def head(self, state: Tensor, positions: list[int]) -> Tensor:
+        return self._operators.run(self._operators.graph.blocks[-1:], state[:, :, positions])[0][0, 0]
+
+    def forget(self) -> None:
+        self._ops.plain.forget()
+
+    def _run_in_chunks(self, layer: Block, x: Tensor, text: list[int]) -> Tensor:
+        results, past, start = [], dict[str, Cache[Tensor]](), 0
+        for chunk in x.split(_CHUNK, 2):
+            stop = start + (length := chunk.shape[2])
+            mask = self._ops.convert(MASK, torch.full((1, 1, length, stop), HIDDEN).triu(start + 1))
+            placement = place(
+                self._ops, layer.nodes, length, stop, mask, torch.arange(start, stop)[None] if start else None
+            )
+            result, new = self._operators.run([layer], chunk, placement, past)
+            for scope, old in past.items():
+                new[scope] = Cache(
+                    torch.cat([old.keys, new[scope].keys], 3), torch.cat([old.values, new[scope].values], 2)
+                )
+            results.append(result)
+            past, start = new, stop
+        for scope, cache in past.items():
+            if self.on_cache:
+                self.on_cache(text, scope, cache)
+        return torch.cat(results, 2)
 
 
 @torch.no_grad()
-def simulate(
-    ops: Simulator,
-    windows: list[list[int]],
-    on_layer: Callable[[int, int], None] = lambda done, total: None,
-    on_cache: Callable[[int, int, Cache[Tensor]], None] = lambda window, layer, cache: None,
-) -> Callable[[int, slice | list[int]], Tensor]:
-    """Run windows with one layer in memory at a time. The result gives the logits of a window at some positions."""
-    spec = ops.parts.spec
-    residuals = [ops.embed(residual_name(0), torch.tensor([window])) for window in windows]
-    for index in range(spec.num_hidden_layers):
-        ops.forget()
-        for number, x in enumerate(residuals):
-            residuals[number], cache = _run_in_chunks(ops, index, x)
-            on_cache(number, index, cache)
-        on_layer(index + 1, spec.num_hidden_layers)
-    ops.forget()
-    return lambda number, positions: run_head(ops, spec, residuals[number][:, :, positions])[0, 0]
-
-
-def _run_in_chunks(ops: Simulator, index: int, x: Tensor) -> tuple[Tensor, Cache[Tensor]]:
-    spec, results, past, start = ops.parts.spec, [], None, 0
-    for chunk in x.split(_CHUNK, 2):
-        stop = start + (length := chunk.shape[2])
-        mask = ops.convert(MASK, torch.full((1, 1, length, stop), HIDDEN).triu(start + 1))
-        positions = torch.arange(start, stop)[None] if start else None
-        placements = place(ops, spec, range(index, index + 1), length, stop, mask, positions)
-        result, new = run_layer(ops, spec, index, chunk, placements, past)
-        past = Cache(torch.cat([past.keys, new.keys], 3), torch.cat([past.values, new.values], 2)) if past else new
-        results.append(result)
-        start = stop
-    assert past is not None
-    return torch.cat(results, 2), past
-
-
-@torch.no_grad()
-def simulate_encoder(spec: ModelSpec, quantized: Path, tiles: Tensor, rounding: Rounding | None = None) -> Tensor:
-    """From normalised tiles to their rows, with one stage in memory at a time."""
-    ops, streams = simulator_of(with_encoders_norms(spec), quantized, rounding), tiles.split(1)
-    for stage in encoder_stages(ops, encoder_of(spec)):
-        ops.forget()
-        streams = tuple(map(stage, streams))
-    return torch.cat(streams).flatten(0, 1)
+def simulated_rows(model: QuantizedModel, tiles: Tensor, rounding: Rounding | None = None) -> Tensor:
+    """Return an encoder's rows for normalised tiles."""
+    operators, streams = NpuOperators(ops := Simulator(model, rounding), model.graph), list(tiles.split(1))
+    for block in model.graph.blocks:
+        streams = [operators.run([block], x)[0] for x in streams]
+        ops.plain.forget()
+    return torch.cat(streams).flatten(0, -2)

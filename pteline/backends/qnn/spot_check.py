@@ -16,8 +16,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from pteline.backends.qnn.graph import Cache, cache_names
-from pteline.evaluation.metrics import sqnr_db
+from pteline.backends.qnn.ops import Cache, cache_names
+from pteline.evaluation.logits import RecordedLogits
+from pteline.evaluation.metrics import Window, sqnr_db
 from pteline.process.progress import report_progress
 from pteline.quant.encodings import Encodings, StaticEncoding
 from pteline.runtime.hybrid import TOKEN_AXES, StaticModel, as_mask
@@ -77,8 +78,8 @@ class SuppliedCache:
         self.arrays: dict[str, Array] = {}
         self._axes: dict[str, int] = {}
 
-    def keep(self, layer: int, cache: Cache[Tensor]) -> None:
-        names = cache_names(layer)
+    def keep(self, scope: str, cache: Cache[Tensor]) -> None:
+        names = cache_names(scope)
         for name, x, axis in zip((names.keys, names.values), (cache.keys, cache.values), TOKEN_AXES, strict=True):
             self.arrays[name], self._axes[name] = _codes(x, self._ranges.get(name)), axis
 
@@ -110,11 +111,8 @@ class SuppliedCache:
 class Emulated:
     """What one method returned."""
 
-    logits: dict[int, Tensor] = field(default_factory=dict)  # by position
+    logits: RecordedLogits = field(default_factory=RecordedLogits)
     cache_sqnr: dict[str, float] = field(default_factory=dict)  # of each cache's new entries against the simulation's
-
-    def rows(self, positions: list[int]) -> Tensor:
-        return torch.stack([self.logits[position] for position in positions])
 
 
 def emulate(
@@ -131,7 +129,7 @@ def emulate(
     for call, done in zip(calls, costs, strict=False):
         report_progress(done, costs[-1])
         logits, new = _run(model, call, tokens, cache)
-        results[call.is_prefill].logits |= zip(call.positions, logits, strict=False)
+        results[call.is_prefill].logits.record(Window.at([*tokens, 0], call.positions), logits)
         for name, codes in zip(cache.names, new, strict=True):
             cache.write(name, call.positions, codes)
             written[call.is_prefill, name] |= zip(call.positions, cache.values_of(name, codes), strict=False)

@@ -18,7 +18,7 @@ from executorch.exir.backend.utils import tag_constant_data
 from executorch.exir.delegate import executorch_call_delegate
 from torch import Tensor, nn
 
-from pteline.backends.xnnpack.parts import DynamicLinear
+from pteline.backends.xnnpack.modules import DynamicLinear
 from pteline.errors import PtelineError
 
 DATA_ALIGNMENT = 16
@@ -31,7 +31,7 @@ _ONLY_LINEAR_PASS = CompileSpec("dqlinear_partitioner", b"")
 @dataclass(frozen=True)
 class Delegate:
     program: bytes
-    named_data: dict[str, bytes]
+    named_data: dict[str, Any]  # bytes, or where they lie on disk
     # The partitioner picks its own order: the piece's input for each argument, the result for each piece's output.
     arguments: list[int]
     results: list[int]

@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from torch import Tensor, nn
-
-from pteline.backends.sharding import SHARD_FILE, Shard
+from pteline.backends.sharding import blocks_in
 from pteline.backends.xnnpack.delegates import Stamper, compile_piece
-from pteline.backends.xnnpack.graph_pieces import GraphPiece, PieceModule, cut_graph
-from pteline.backends.xnnpack.parts import XnnpackParts
-from pteline.backends.xnnpack.pieces import pieces_of
-from pteline.model.graph import GRAPH_FILE, Graph
-from pteline.model.spec import ModelSpec
+from pteline.backends.xnnpack.modules import XnnpackModules
+from pteline.backends.xnnpack.pieces import PieceModule, cut_graph
 from pteline.process.progress import report_progress
+from pteline.quant.simulation import QuantizedModel
 from pteline.records import Record, Stored
 
 PIECES_FILE = "pieces.json"
@@ -29,37 +25,22 @@ class LoweredShard(Stored):
     pieces: dict[str, LoweredPiece]
 
 
-def lower_shard(out: Path, spec: ModelSpec, shard: Path) -> None:
-    parts, stamper, lowered = XnnpackParts(spec, shard), Stamper(), {}
-    pieces = pieces_of(parts, Shard.read(shard / SHARD_FILE).layers)
+def lower_shard(out: Path, shard: Path) -> None:
+    model, stamper, lowered = QuantizedModel(shard), Stamper(), {}
+    own = [block.name for block in blocks_in(shard, model.graph)]
+    pieces = [piece for piece in cut_graph(model.graph)[1].values() if piece.block in own]
+    (out / DATA_FOLDER).mkdir()
     for piece in pieces:
-        lowered[piece.name] = lower_piece(out, stamper, piece.name, piece.module(parts), piece.example_inputs(spec))
+        if not (delegate := stamper.stamp(module := PieceModule(piece, XnnpackModules(model)))):
+            stamper.remember(module, delegate := compile_piece(piece.name, module, piece.example_inputs()))
+        (out / f"{piece.name}.xnn").write_bytes(delegate.program)
+        for key, content in delegate.named_data.items():
+            (out / DATA_FOLDER / key).write_bytes(content)
+        lowered[piece.name] = LoweredPiece(
+            program_file=f"{piece.name}.xnn",
+            data_keys=sorted(delegate.named_data),
+            arguments=delegate.arguments,
+            results=delegate.results,
+        )
         report_progress(len(lowered), len(pieces))
     LoweredShard(pieces=lowered).write(out / PIECES_FILE)
-
-
-def lower_graph(out: Path, spec: ModelSpec, shard: Path) -> None:
-    """Of a traced model, which is one shard."""
-    parts, stamper, lowered = XnnpackParts(spec, shard), Stamper(), {}
-    pieces = [step for step in cut_graph(Graph.read(shard / GRAPH_FILE)) if isinstance(step, GraphPiece)]
-    for piece in pieces:
-        lowered[piece.name] = lower_piece(out, stamper, piece.name, PieceModule(piece, parts), piece.example_inputs())
-        report_progress(len(lowered), len(pieces))
-    LoweredShard(pieces=lowered).write(out / PIECES_FILE)
-
-
-def lower_piece(out: Path, stamper: Stamper, name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> LoweredPiece:
-    delegate = stamper.stamp(module)
-    if delegate is None:
-        delegate = compile_piece(name, module, inputs)
-        stamper.remember(module, delegate)
-    (out / DATA_FOLDER).mkdir(exist_ok=True)
-    (out / f"{name}.xnn").write_bytes(delegate.program)
-    for key, content in delegate.named_data.items():
-        (out / DATA_FOLDER / key).write_bytes(content)
-    return LoweredPiece(
-        program_file=f"{name}.xnn",
-        data_keys=sorted(delegate.named_data),
-        arguments=delegate.arguments,
-        results=delegate.results,
-    )

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import PositiveInt
 
-from pteline.backends.protocol import TargetOptions
+from pteline.backends.options import TargetOptions
 from pteline.errors import InputError
 from pteline.model.spec import ModelSpec
 from pteline.records import AnyCase
@@ -43,8 +43,8 @@ class XnnpackOptions(TargetOptions):
             return self
         if key := next((key for key in _PAGED_KEYS if getattr(self, key)), None):
             raise InputError(f"{key}: this is for a paged cache. Add `attention: paged`, or remove the key.")
-        takes_all = spec.encoder and spec.encoder.family != "llava"
+        takes_all = spec.media_family not in (None, "llava")
         filled: dict[str, str] = {"positions": self.positions or ("cache_position" if takes_all else "start_pos")}
-        if spec.encoder and not self.encoder_quantization:
+        if spec.medium and not self.encoder_quantization:
             filled["encoder_quantization"] = "none" if self.quantization == "none" else "8da8w"
         return self.model_copy(update=filled)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pteline.backends.xnnpack.calls import delegate_call
+from pteline.backends.xnnpack.calls import DelegateCall
 from pteline.backends.xnnpack.delegates import Delegate, compile_piece
-from pteline.model.graph import AttentionShape
+from pteline.ir.graph import AttentionShape
 from pteline.runtime.contracts import PoolShape
 
 
@@ -112,13 +112,12 @@ def _products() -> Delegate:
 class PagedAttention(nn.Module):
     def __init__(self, layers: Sequence[AttentionShape]) -> None:
         super().__init__()
-        self.layers, order = layers, _products().arguments
+        self.layers = layers
 
-        def make_result(*given: Tensor) -> tuple[Tensor]:
-            q, v = given[order.index(0)], given[order.index(2)]
-            return (q.new_empty(*q.shape[:2], v.shape[2]),)
+        def make_result(q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> list[Tensor]:
+            return [q.new_empty(*q.shape[:2], v.shape[2])]
 
-        self.products = nn.ModuleList(delegate_call(_products(), make_result) for _ in layers)
+        self.products = nn.ModuleList(DelegateCall(_products(), make_result) for _ in layers)
 
     def forward(self, index: int, pool: Pool, tables: Tables, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each has its tokens' heads on its last axis but one. So does the result."""
@@ -134,7 +133,7 @@ class PagedAttention(nn.Module):
             at.bias,
             torch.tensor([layer.scale]),
         )
-        (attended,) = self.products[index](*(inputs[number] for number in _products().arguments))
+        (attended,) = self.products[index](*inputs)
         attended = attended.view(groups * rows, layer.value_size).index_select(0, at.results)
         return attended.view(*q.shape[:-1], layer.value_size)
 

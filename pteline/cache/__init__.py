@@ -1,0 +1,1 @@
+"""Private. Steps, the keys that name their results, and building one in a child process."""

@@ -1,0 +1,1 @@
+"""What turns a picture or a sound into the decoder's embeddings."""

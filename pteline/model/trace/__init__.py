@@ -1,0 +1,1 @@
+"""Decoders of other families, whose graph is traced from transformers' code."""

@@ -1,1 +1,0 @@
-"""Private. Transformations of `torch.export` graphs."""

@@ -1,0 +1,1 @@
+"""One file for each quantization method, under its published name."""

@@ -1,0 +1,84 @@
+"""Round to nearest (RTN), with scales that are searched for the least squared error."""
+
+import torch
+from torch import Tensor
+
+from pteline.quant.encodings import LPBQ_LEVELS, WeightEncoding
+
+# Candidate scales, as multiples of the smallest scale that clips nothing.
+_CANDIDATES = {4: torch.linspace(0.70, 1.16, 24), 8: torch.linspace(0.88, 1.02, 8)}
+# Rows are searched in slices that stay in the processor's cache.
+_SLICE_VALUES = 1 << 17
+# Kernels refuse a scale that is zero or subnormal, as an all-zero group's would be.
+_SMALLEST_SCALE = 1e-20
+
+
+def round_to_nearest(
+    weight: Tensor, encoding: WeightEncoding, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return integers [rows, columns] and scales [rows, groups]."""
+    scales = search_scales(weight, encoding, importance)
+    codes = (weight.reshape(*scales.shape, -1) / scales.float()[..., None]).round_().clamp_(*encoding.limits)
+    return codes.to(torch.int8).view(weight.shape), scales
+
+
+def search_scales(weight: Tensor, encoding: WeightEncoding, importance: Tensor | None = None) -> Tensor:
+    """Return the scales with the least squared error, weighted for each column."""
+    columns = weight.shape[1]
+    group = encoding.group_size or columns
+    # The floor keeps a column that calibration never excited from being treated as worthless.
+    importance = (
+        weight.new_ones(columns).float() if importance is None else importance + 0.01 * importance.median() + 1e-12
+    )
+    slices = (rows.float().reshape(len(rows), -1, group) for rows in weight.split(max(1, _SLICE_VALUES // columns)))
+    return torch.cat([_search(groups, encoding, importance.view(-1, group)) for groups in slices])
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    return (
+        codes.to(torch.float32, copy=True).view(*scales.shape, -1).mul_(scales.float().unsqueeze(-1)).view(codes.shape)
+    )
+
+
+def candidate_scales(groups: Tensor, encoding: WeightEncoding) -> Tensor:
+    """The last axis holds a group's values, and then the scales worth trying for it."""
+    low, high = encoding.limits
+    unclipped = torch.maximum(groups.amax(-1, keepdim=True) / high, groups.amin(-1, keepdim=True) / low)
+    return unclipped * _CANDIDATES[encoding.bits].to(groups.device)
+
+
+def storable(wanted: Tensor, encoding: WeightEncoding, scales: Tensor, group: int) -> Tensor:
+    """Return the values nearest to `wanted` that can replace one group's among `scales`, in each row."""
+    if encoding.scale_dtype != "multiple":
+        return _in_dtype(wanted, dtype_of(encoding))
+    like, largest = scales[:, group, None], scales.amax(1, keepdim=True)
+    unit = largest / LPBQ_LEVELS
+    return torch.where(like == largest, like, (wanted / unit).round().clamp(1, LPBQ_LEVELS) * unit)
+
+
+def dtype_of(encoding: WeightEncoding) -> torch.dtype:
+    return torch.float32 if encoding.scale_dtype == "multiple" else getattr(torch, encoding.scale_dtype)
+
+
+def _in_dtype(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return scales.clamp(min=max(_SMALLEST_SCALE, torch.finfo(dtype).tiny)).to(dtype).float()
+
+
+def _search(groups: Tensor, encoding: WeightEncoding, importance: Tensor) -> Tensor:
+    (low, high), dtype = encoding.limits, dtype_of(encoding)
+
+    def error_of(scales: Tensor) -> Tensor:
+        rounded = (groups / scales).round_().clamp_(low, high).mul_(scales)
+        return rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True)
+
+    best, *others = _in_dtype(candidate_scales(groups, encoding), dtype).split(1, -1)
+    least = error_of(best)
+    for scales in others:
+        error = error_of(scales)
+        best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
+    if encoding.scale_dtype == "multiple":
+        # LPBQ. A row's largest scale stays as it is, so the unit can be recovered from the scales.
+        unit = best.amax(1, keepdim=True) / LPBQ_LEVELS
+        below, above = (best / unit).floor().clamp(min=1) * unit, (best / unit).ceil() * unit
+        best = torch.where(error_of(below) <= error_of(above), below, above)
+    return best.squeeze(-1).to(dtype)

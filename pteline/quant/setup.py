@@ -1,0 +1,16 @@
+"""What a method that prepares weights for rounding may read."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from pteline.quant.effort import Methods
+from pteline.quant.encodings import Encodings
+
+
+@dataclass(frozen=True)
+class Setup:
+    encodings: Encodings
+    methods: Methods
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    fisher: dict[str, Tensor] = field(default_factory=dict)

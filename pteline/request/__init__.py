@@ -1,0 +1,1 @@
+"""Private. Everything that can be decided and checked before the long work."""

@@ -1,0 +1,75 @@
+"""calibrate: measure the float model, and take transformers' scores. Every target shares both."""
+
+from dataclasses import dataclass
+
+from pteline.cache.step import Result, Step
+from pteline.deferred import Job, deferred_imports
+from pteline.media.samples import MediaSource
+from pteline.model.describing import describing
+from pteline.model.graphs import parameter_count
+from pteline.quant.effort import FISHER_TOKENS, TOKENS
+from pteline.stages import memory
+from pteline.stages.run import Run
+
+with deferred_imports():
+    from pteline.evaluation.media_reference import gather_media
+    from pteline.evaluation.reference import score_reference
+    from pteline.quant.calibration import gather_statistics
+
+
+@dataclass(frozen=True)
+class Calibration:
+    statistics: Result
+    described: Result | None  # the graph, of a model that needs a job for it
+    media: Result | None
+
+
+@dataclass(frozen=True)
+class FloatScores:
+    text: Result
+    media: Result | None
+
+
+def calibrate(run: Run) -> Calibration:
+    request, spec = run.request, run.request.checkpoint.spec
+    context, described = min(max(each.context for each in request.config.targets.values()), spec.longest_context), None
+    if job := describing(request.checkpoint, context):
+        needed, size = memory.of_reference(request), 4 * parameter_count(spec)
+        step = Step("calibrate", "graph", None, job, memory_bytes=needed, disk_bytes=size, uses_all_cores=True)
+        described = run.build(step)
+    media = _media(run, request.media.calibration) if request.media else None
+    tokens = request.config.calibration.tokens or TOKENS["best"]
+    settings = {"checkpoint": request.checkpoint, "calibration_text": request.calibration, "tokens": tokens}
+    step = Step(
+        "calibrate",
+        "statistics",
+        None,
+        Job(gather_statistics, settings | {"seed": request.config.calibration.seed}),
+        {"media": media, "described": described},
+        memory_bytes=memory.of_calibrating(spec),
+        # The backward pass keeps each layer's input on disk.
+        disk_bytes=4 * min(tokens, FISHER_TOKENS) * spec.hidden_size * spec.num_hidden_layers,
+        uses_all_cores=True,
+    )
+    return Calibration(run.build(step), described, media)
+
+
+def take_reference(run: Run) -> FloatScores:
+    request = run.request
+    settings = {
+        "checkpoint": request.checkpoint,
+        "validation_text": request.validation,
+        "tokens": request.validation_tokens,
+    }
+    job, needed = Job(score_reference, settings), memory.of_reference(request)
+    text = run.build(Step("calibrate", "reference", None, job, memory_bytes=needed, uses_all_cores=True))
+    return FloatScores(text, _media(run, request.media.validation) if request.media else None)
+
+
+def _media(run: Run, source: MediaSource) -> Result:
+    job, needed = (
+        Job(gather_media, {"checkpoint": run.request.checkpoint, "media": source}),
+        memory.of_reference(run.request),
+    )
+    piece = f"{source.purpose}-media"
+    return run.build(Step("calibrate", piece, None, job, memory_bytes=needed, uses_all_cores=True, stays_here=True))

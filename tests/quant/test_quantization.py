@@ -1,0 +1,246 @@
+import shutil
+from itertools import combinations, pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pteline.backends.sharding import balanced_runs
+from pteline.files import folder_digests
+from pteline.ir.model import Model
+from pteline.ir.streaming import inputs_of
+from pteline.model.reader import read_checkpoint
+from pteline.quant.clipping import best_limit, magnitude_counts
+from pteline.quant.effort import Methods
+from pteline.quant.encodings import Encodings, WeightEncoding
+from pteline.quant.fisher import FIRST, FREQUENCIES, measure_fisher
+from pteline.quant.forms import EMBEDDING_MIX, HEAD_MIX
+from pteline.quant.hessian import Hessian, mirrored, plus_lower_product
+from pteline.quant.methods.gptaq import gptaq_weight
+from pteline.quant.methods.gptq import gptq
+from pteline.quant.methods.rtn import dequantize, round_to_nearest
+from pteline.quant.methods.smoothquant import SmoothedWeights, smoothing_factors
+from pteline.quant.methods.yaqa import gptq_by_head
+from pteline.quant.quantizer import quantize
+from pteline.quant.setup import Setup
+from pteline.quant.simulation import QuantizedModel
+from pteline.quant.statistics import channel_statistics
+from pteline.quant.transforms import transformed
+from tiny import edit_tensors, our_logits, random_tokens, save_tiny, sqnr_db, transformers_logits
+
+GROUPED = WeightEncoding(bits=4, group_size=32, scale_dtype="bfloat16")
+ENCODINGS = [GROUPED, WeightEncoding(bits=4, group_size=32, scale_dtype="float16"), WeightEncoding(bits=8)]
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@given(st.sampled_from(ENCODINGS), st.integers(0, 99), st.sampled_from([0.0, 1e-30, 1e-3, 1.0, 300.0]))
+def test_codes_and_scales_are_ones_that_a_kernel_accepts(encoding, seed, magnitude):
+    codes, scales = round_to_nearest(normal(5, 64, seed=seed) * magnitude, encoding)
+    assert encoding.limits[0] <= codes.min() and codes.max() <= encoding.limits[1]
+    assert scales.dtype == getattr(torch, encoding.scale_dtype)
+    assert scales.isfinite().all() and scales.min() >= torch.finfo(scales.dtype).tiny
+
+
+def test_searched_scales_beat_torchaos_plain_rounding():
+    from torchao.quantization.quant_primitives import MappingType, choose_qparams_affine, quantize_affine
+
+    weight = normal(3000, 64)  # more than one slice
+    scales, zeros = choose_qparams_affine(weight, MappingType.SYMMETRIC, (1, 32), torch.int8, -8, 7)
+    plain = dequantize(quantize_affine(weight, (1, 32), scales, zeros, torch.int8, -8, 7), scales)
+    searched = dequantize(*round_to_nearest(weight, GROUPED))
+    assert (searched - weight).square().mean() < 0.85 * (plain - weight).square().mean()
+
+
+def test_columns_with_large_inputs_are_rounded_more_exactly():
+    weight, importance = normal(200, 64), torch.ones(64).index_fill(0, torch.tensor([3, 40]), 1000)
+    errors = [
+        (dequantize(*round_to_nearest(weight, GROUPED, given)) - weight)[:, [3, 40]] for given in (importance, None)
+    ]
+    assert errors[0].square().mean() < 0.3 * errors[1].square().mean()
+
+
+def test_statistics_are_those_of_transformers(checkpoint):
+    from transformers import AutoModelForCausalLM
+
+    model, seen = AutoModelForCausalLM.from_pretrained(checkpoint), []
+    model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+    windows = [random_tokens(20), random_tokens(9, seed=2)]
+    for window in windows:
+        model(torch.tensor([window]))
+    read = read_checkpoint(checkpoint)
+    measured = channel_statistics(read.model(), inputs_of(windows))
+    torch.testing.assert_close(
+        measured["layers.1.mlp.down_proj.mean_squares"], torch.cat(seen).square().mean(0), rtol=1e-4, atol=0
+    )
+    assert measured["layers.1.mlp.down_proj.shares"].sum() == pytest.approx(1)
+
+
+def correlated_hessian(width=96):
+    x = normal(500, width, seed=3) @ (normal(width, width, seed=4) * torch.logspace(0, -2, width)[:, None])
+    return x.T @ x / len(x)
+
+
+@pytest.mark.parametrize("encoding", [*ENCODINGS, WeightEncoding(bits=4, group_size=32, scale_dtype="multiple")])
+def test_gptq_and_then_refinement_lower_the_output_error_on_the_backends_grid(encoding):
+    weight, hessian = normal(40, 96), correlated_hessian()
+
+    def output_error(codes, scales):
+        difference = dequantize(codes, scales) - weight
+        return ((difference @ hessian) * difference).sum()
+
+    plain, fed = round_to_nearest(weight, encoding), gptq(weight, encoding, Hessian.over(hessian, 10**5))
+    codes, scales = gptq(weight, encoding, Hessian.over(hessian, 10**5), refinements=2)
+    assert output_error(codes, scales) < output_error(*fed) < 0.5 * output_error(*plain)
+    assert encoding.limits[0] <= codes.min() and codes.max() <= encoding.limits[1]
+    assert scales.dtype == plain[1].dtype and scales.min() > 0
+    if encoding.scale_dtype == "multiple":
+        multiples = 16 * scales / scales.amax(1, keepdim=True)
+        assert torch.allclose(multiples, multiples.round(), atol=1e-4)
+
+
+def test_rows_of_a_head_make_up_for_each_other_where_its_outputs_are_correlated():
+    weight, hessian = normal(64, 96), Hessian.over(correlated_hessian(), 10**5)
+    outputs = torch.stack([correlated_hessian(32), correlated_hessian(32).flip(0, 1)])
+
+    def error(rounded):
+        difference = dequantize(*rounded) - weight
+        return (torch.block_diag(*outputs) @ difference @ hessian.matrix * difference).sum()
+
+    together = gptq_by_head(weight, GROUPED, hessian, outputs)
+    assert error(together) < 0.6 * error(gptq(weight, GROUPED, hessian))
+
+
+def test_a_first_tokens_worth_follows_transformers_gradients(checkpoint):
+    from transformers import AutoModelForCausalLM
+
+    model, tokens, outputs = AutoModelForCausalLM.from_pretrained(checkpoint), random_tokens(24), []
+    model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *given: outputs.append(given[2]))
+    logits, power = model(torch.tensor([tokens])).logits[0], 0
+    for _ in range(300):
+        drawn = torch.multinomial(logits.softmax(-1), 1)[:, 0]
+        loss = torch.nn.functional.cross_entropy(logits, drawn)
+        power += torch.autograd.grad(loss, outputs[0], retain_graph=True)[0][0].square().sum(1)
+    read = read_checkpoint(checkpoint)
+    measured = measure_fisher(read.model(), inputs_of([tokens] * 300), 0, lambda *_: None)
+    assert float(measured[f"layers.1.attn.v_proj{FIRST}"]) == pytest.approx(float(power[0] / power[1:].mean()), rel=0.2)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_factoring_the_table_leaves_the_function_as_it_is_and_whitens_it(is_tied, tmp_path):
+    save_tiny(tmp_path, tie_word_embeddings=is_tied)
+
+    def skew(tensors):
+        table = tensors["model.embed_tokens.weight" if is_tied else "lm_head.weight"]
+        table += 0.3 * normal(512, 1) * normal(1, 64, seed=1) + 0.3
+
+    edit_tensors(tmp_path / "model.safetensors", skew)
+    read, tokens = read_checkpoint(tmp_path), random_tokens(20)
+    schemes = dict.fromkeys([HEAD_MIX, *[EMBEDDING_MIX] * is_tied], WeightEncoding(bits=8))
+    encodings = Encodings(weights=schemes, shared_table=is_tied, rotated=True)
+    model = transformed(read.model(), Setup(encodings, Methods(smooth=False), fisher={FREQUENCIES: torch.ones(512)}))
+    logits = our_logits(model, tokens)
+    assert (logits - transformers_logits(tmp_path, tokens)).abs().max() < 1e-3
+    spreads = torch.linalg.svdvals(model.weight("head"))
+    assert spreads.max() < 1.01 * spreads.min()
+
+
+def test_a_linear_whose_inputs_are_all_zero_is_rounded_to_nearest():
+    weight, nothing = normal(4, 64), Hessian.over(torch.zeros(64, 64), 9)
+    codes, scales = gptq(gptaq_weight(weight, nothing, torch.zeros(4, 64)), GROUPED, nothing, refinements=1)
+    assert (dequantize(codes, scales) - weight).abs().max() < 0.5
+
+
+def test_smoothing_leaves_the_function_as_it_is(tmp_path):
+    read, tokens = read_checkpoint(save_tiny(tmp_path, mlp_bias=True)), random_tokens(20)
+    factors = {f"layers.{index}.mlp.down_proj": smoothing_factors(normal(96, seed=index).exp()) for index in range(2)}
+    plain = read.model()
+    model = Model(plain.graph, SmoothedWeights(plain.graph, plain.weights, factors))
+    assert not torch.allclose(model.weight("layers.0.mlp.up_proj"), plain.weight("layers.0.mlp.up_proj"))
+    logits = our_logits(model, tokens)
+    assert (logits - transformers_logits(tmp_path, tokens)).abs().max() < 1e-4
+
+
+def test_each_method_brings_unseen_text_closer_to_transformers_and_repeats_exactly(project):
+    request, tokens = project.request("calibration.tokens=8192"), random_tokens(400)
+    expected = transformers_logits(request.checkpoint.folder, tokens)
+    statistics = project.build_here("calibrate statistics", "calibration.tokens=8192")["calibrate statistics"]
+
+    def logits_with(name, **methods):
+        (out := project.folder / name).mkdir()
+        quantize(out, request.checkpoint, request.targets[0].encodings, Methods(**methods), statistics)
+        return our_logits(QuantizedModel(out), tokens)
+
+    plain, fed = logits_with("plain", gptq=False, gptaq=False), logits_with("fed", gptaq=False)
+    assert sqnr_db(expected, plain) < sqnr_db(expected, fed) < sqnr_db(expected, everything := logits_with("all"))
+    assert torch.equal(everything, logits_with("again"))
+
+
+@pytest.mark.parametrize(("stop_after", "is_damaged"), [(1, False), (3, False), (3, True)])
+def test_quantize_goes_on_after_its_last_finished_block_to_the_same_bytes(stop_after, is_damaged, project, monkeypatch):
+    request, built = project.request(), project.build_here("quantize cpu")
+    (target,), unfinished, finished = request.targets, project.folder / "unfinished", []
+
+    def run(name, stop=None):
+        def progress(done, total):
+            finished.append(done)
+            if done == stop:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr("pteline.quant.quantizer.report_progress", progress)
+        (out := project.folder / name).mkdir()
+        inputs = (target.encodings, request.methods(target), built["calibrate statistics"], target.choices)
+        quantize(out, request.checkpoint, *inputs, unfinished=unfinished)
+        return folder_digests(out)
+
+    with pytest.raises(KeyboardInterrupt):
+        run("stopped", stop_after)
+    shutil.rmtree(project.folder / "stopped")
+    if is_damaged:
+        (unfinished / "layers.0.safetensors").write_bytes(b"")
+    assert run("resumed") == folder_digests(built["quantize cpu"])
+    assert finished[stop_after] == (1 if is_damaged else stop_after + 1)
+
+
+def test_a_seed_repeats_every_byte_and_another_one_changes_them(project):
+    def weights(seed):
+        shutil.rmtree(project.workspace, ignore_errors=True)
+        for scratch in project.folder.glob("scratch-*"):
+            shutil.rmtree(scratch)
+        return folder_digests(project.build_here("quantize cpu", f"calibration.seed={seed}")["quantize cpu"])
+
+    assert weights(7) == weights(7) != weights(8)
+
+
+def test_a_range_is_clipped_only_where_that_lowers_the_error():
+    x = normal(1_000_000).pow(3)
+
+    def error_at(limit):
+        step = limit / 127
+        return ((x / step).round().clamp(-127, 127) * step - x).square().mean()
+
+    limit = best_limit(magnitude_counts(x), 8)
+    assert error_at(limit) < min(error_at(x.abs().max()), error_at(limit / 2))
+    assert best_limit(magnitude_counts(torch.tensor([0.0, 1.0, -3000.0])), 8) >= 3000
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.data())
+def test_shards_cover_the_layers_with_the_smallest_largest(costs, data):
+    count = data.draw(st.integers(1, len(costs)))
+    runs = balanced_runs(costs, count)
+    assert [layer for run in runs for layer in run] == list(range(len(costs)))
+    assert len(runs) == count and all(runs)
+    cuts = (pairwise([0, *cut, len(costs)]) for cut in combinations(range(1, len(costs)), count - 1))
+    best = min(max(sum(costs[a:b]) for a, b in cut) for cut in cuts)
+    assert max(sum(costs[run.start : run.stop]) for run in runs) == best
+
+
+@pytest.mark.parametrize("width", [5, 512, 1100])
+def test_half_a_symmetric_sum_mirrors_to_the_whole(width):
+    x, weights, total = torch.randn(2, 9, width), torch.rand(2, 9, 1), None
+    for rows, weight in zip(x, weights, strict=True):
+        total = plus_lower_product(total, rows * weight, rows)
+    torch.testing.assert_close(mirrored(total), torch.einsum("bti,btj->ij", x * weights, x))

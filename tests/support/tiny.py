@@ -1,0 +1,188 @@
+"""Tiny random checkpoints, made and saved by transformers."""
+
+import copy
+import json
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from pteline.backends.qnn.attention import place
+from pteline.backends.qnn.operators import NpuOperators
+from pteline.backends.qnn.ops import Cache
+from pteline.backends.qnn.simulation import NpuLogits, Simulator, no_rounding
+from pteline.data.samples import text_source
+from pteline.evaluation.logits import GraphLogits
+from pteline.evaluation.metrics import Window
+from pteline.ir.torch_operators import TorchOperators
+from pteline.quant.encodings import CacheNorm, Encodings
+from pteline.quant.methods.quarot import rotated
+from pteline.quant.simulation import QuantizedModel
+from pteline.runtime.hybrid import StaticModel
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+FOUR_BIT_GATES = {"max_kl": 0.3, "max_ppl_ratio": 1.35}
+SHAPE = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+
+
+@cache
+def tokenizer_json():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=SHAPE["vocab_size"],
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([s for s in text_source([], "calibration").samples if isinstance(s, str)], trainer)
+    return tokenizer.to_str()
+
+
+def randomize(model, norm_mean=1.0):
+    """The default init, with unit norms and zero biases, hides most mistakes."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(norm_mean, 0.3) if "norm" in name else parameter.normal_(0.0, 0.15)
+    return model
+
+
+def save_tiny(
+    folder: Path, dtype=torch.float32, max_shard_size="1GB", adds_bos=False, model_type="llama", seed=0, **config
+):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config)))
+    randomize(model, 0.0 if "gemma" in model_type else 1.0).to(dtype).save_pretrained(
+        folder, max_shard_size=max_shard_size
+    )
+    return save_tokenizer(folder, adds_bos)
+
+
+def save_tokenizer(folder, adds_bos=False):
+    tokenizer = Tokenizer.from_str(tokenizer_json())
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def teach(folder, cues, answer):
+    """Makes the model say these tokens after any of the cues. Each token leads to the next, so none may come twice."""
+    pairs = [*((cue, answer[0]) for cue in cues), *pairwise(answer)]
+    assert len(dict(pairs)) == len(set(pairs))
+
+    def change(tensors):
+        for name, tensor in tensors.items():
+            tensor.fill_(1) if "norm" in name else tensor.mul_(1 if "embed" in name else 0.1)
+        for token, following in set(pairs):
+            tensors["lm_head.weight"][following] += 2 * tensors["model.embed_tokens.weight"][token]
+
+    edit_tensors(folder / "model.safetensors", change)
+
+
+def write_config(folder, **targets):
+    """Random weights take 4 bits badly, so those get limits of their own. Uniform logits would be at KL 0.7."""
+    for name, target in targets.items():
+        if "4w" in target.get("quantization", "" if target["backend"] == "qnn" else "4w"):
+            targets[name] = target | FOUR_BIT_GATES
+    config = {
+        "name": "tiny",
+        "model": {"source": "./checkpoint"},
+        "calibration": {"tokens": 1024},
+        "targets": targets,
+    }
+    (folder / "pteline.yaml").write_text(json.dumps(config))
+
+
+def load_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def transformers_logits(folder, tokens):
+    with torch.no_grad():
+        return load_model(folder)(torch.tensor([tokens])).logits[0]
+
+
+def our_logits(model, tokens, operators=TorchOperators):
+    return GraphLogits(operators(model))(Window([*tokens, 0], 0))
+
+
+def npu_logits(quantized, tokens, rounding=None):
+    return NpuLogits(QuantizedModel(quantized), rounding)(Window([*tokens, 0], 0))
+
+
+def float_npu_model(checkpoint, length, context):
+    """The NPU's graphs, in float."""
+    spec = checkpoint.spec
+    shape = spec.num_key_value_heads, spec.head_dim
+    scale = (
+        torch.rand(shape[0], shape[1] // 2, generator=torch.Generator().manual_seed(0)).add(0.5).repeat(1, 2).flatten()
+    )
+    key_norm, value_norm = (CacheNorm(center=c.tolist(), scale=scale.tolist()) for c in (scale.log(), scale.cos()))
+    norms = (
+        {} if spec.attn_logit_softcapping else {"layers.1.attn.k_cache": key_norm, "layers.1.attn.v_cache": value_norm}
+    )
+    encodings = Encodings(outliers={"layers.0.mlp": [3, 40]}, cache_norms=norms)
+    model, layers = rotated(checkpoint.model()), spec.num_hidden_layers
+    model.encodings, graph = encodings, model.graph
+    operators, scopes = (
+        NpuOperators(ops := Simulator(model, no_rounding), graph),
+        [n.scope for n in graph.with_op("attention")],
+    )
+
+    def method(inputs):
+        tokens, mask, positions, *caches = inputs if len(inputs) > 2 else (*inputs, None)
+        past = dict(zip(scopes, map(Cache, caches[:layers], caches[layers:]), strict=False))
+        placement = place(ops, graph.nodes, tokens.shape[1], context, mask, positions)
+        logits, new = operators.run(graph.blocks, tokens, placement, past)
+        return [logits[0], *(cache.keys for cache in new.values()), *(cache.values for cache in new.values())]
+
+    return StaticModel(method, method, length, context, layers, spec.num_key_value_heads, spec.head_dim)
+
+
+def kl(expected, actual):
+    return float(torch.nn.functional.kl_div(actual.log_softmax(-1), expected.softmax(-1), reduction="batchmean"))
+
+
+def sqnr_db(expected, actual):
+    return float(10 * (expected.square().sum() / (expected - actual).square().sum()).log10())
+
+
+def random_tokens(count, seed=1):
+    return torch.randint(SHAPE["vocab_size"], (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def edit_json(path: Path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path: Path, change):
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    path.unlink()
+    save_file(tensors, path, metadata={"format": "pt"})
