@@ -56,10 +56,6 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_nlink, stat.st_ctime_ns
 
 
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in _files_in(folder))
-
-
 def link_or_copy(source: Path, destination: Path) -> None:
     try:
         destination.hardlink_to(source)

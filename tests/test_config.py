@@ -146,7 +146,7 @@ def test_a_bad_config_exits_2_before_torch_or_prefect_is_imported(command, proje
     arguments = ("-X", "importtime", "-m", "pteline", *command, "pteline.yaml", "--set", "nme=x", "--json")
     finished = project.call(*arguments, program=sys.executable, expect=2)
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
-    assert "pteline.config" in imported
+    assert "pteline.documents" in imported
     assert not imported & {"torch", "prefect", "transformers", "executorch"}
     assert "Did you mean 'name'?" in json.loads(finished.stdout)["error"]["message"]
     assert not project.workspace.exists()

@@ -1,10 +1,11 @@
-"""The commands and their options. Each imports its work only when it is called, to keep start-up short."""
+"""The commands and their options. A command's work is imported only when it is called, to keep start-up short."""
 
 import json
 import os
 import signal
 import sys
 from enum import StrEnum
+from gc import set_threshold
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,11 +14,31 @@ import typer
 from pteline import __version__
 from pteline.cli import releases_app
 from pteline.cli.interrupts import INTERRUPTED
-from pteline.cli.options import Json, Shared, WorkspacePath
+from pteline.cli.options import Json, Shared, WorkspacePath, command
 from pteline.cli.terminal import Terminal
+from pteline.deferred import deferred_imports
 from pteline.errors import InputError, PtelineError, as_named_error
 from pteline.store.bundle import DEFAULT_NEW_TOKENS
 from pteline.store.workspace import default_root
+
+with deferred_imports():
+    from pteline.cli.answering import Prompting
+    from pteline.cli.doctor import examine
+    from pteline.cli.evaluate import Exam, evaluate_bundle
+    from pteline.cli.export import export_model
+    from pteline.cli.gc import free_space
+    from pteline.cli.generate import answer
+    from pteline.cli.init import init_project
+    from pteline.cli.inspect import inspect_path
+    from pteline.cli.lab import lab_command
+    from pteline.cli.llama_flags import parser
+    from pteline.cli.plan import show_plan
+    from pteline.cli.run import checked_request, run_flow, run_stage
+    from pteline.cli.serve import serve_configs
+    from pteline.cli.tune import tune_target
+    from pteline.config import load_config
+    from pteline.flows.connection import Address
+    from pteline.runtime.generation import Sampling
 
 if TYPE_CHECKING:
     from pteline.config import Config
@@ -44,8 +65,6 @@ MaxMemory = Annotated[
 
 def _config(path: Path, overrides: list[str] | None, max_memory: str | None) -> "Config":
     """Read before the rest is imported, so that a mistake in it is answered at once."""
-    from pteline.config import load_config
-
     return load_config(path, [*(overrides or []), *([f"max_memory={json.dumps(max_memory)}"] if max_memory else [])])
 
 
@@ -66,57 +85,43 @@ def _common(
     context.obj.given(as_json, workspace)
 
 
-@app.command()
+@command(app)
 def init(
-    context: typer.Context,
+    shared: Shared,
     source: Annotated[str, typer.Argument(help="A hub id, a checkpoint's folder, or an s3:// address.")],
     name: Annotated[str | None, typer.Option(help="The release's name. Default: from the source.")] = None,
     dvc: Annotated[bool, typer.Option(help="Write dvc.yaml, and set up git and DVC if need be.")] = True,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
 ) -> int:
     """Write pteline.yaml and dvc.yaml in the current folder."""
-    from pteline.cli.init import init_project
-
-    shared = context.obj.given(as_json, workspace)
     return init_project(shared.terminal, source, name, dvc, shared.workspace)
 
 
-@app.command()
+@command(app)
 def plan(
-    context: typer.Context,
+    shared: Shared,
     config: ConfigPath,
     target: Targets = None,
     overrides: Overrides = None,
     jobs: Jobs = None,
     max_memory: MaxMemory = None,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
     out: Annotated[Path | None, typer.Option(help="Write each stage's keys under this folder, for DVC.")] = None,
 ) -> int:
     """Check a config, and show shards, sizes, memory and what would run."""
-    shared, loaded = context.obj.given(as_json, workspace), _config(config, overrides, max_memory)
-    from pteline.cli.plan import show_plan
-    from pteline.cli.run import checked_request
-
+    loaded = _config(config, overrides, max_memory)
     return show_plan(shared.terminal, checked_request(shared.terminal, loaded, target, shared.workspace), jobs, out)
 
 
-@app.command()
+@command(app)
 def run(
-    context: typer.Context,
+    shared: Shared,
     config: ConfigPath,
     target: Targets = None,
     overrides: Overrides = None,
     jobs: Jobs = None,
     max_memory: MaxMemory = None,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
 ) -> int:
     """Calibrate, quantize, shard, lower, validate and publish."""
-    shared, loaded = context.obj.given(as_json, workspace), _config(config, overrides, max_memory)
-    from pteline.cli.run import checked_request, run_flow
-
+    loaded = _config(config, overrides, max_memory)
     request = checked_request(shared.terminal, loaded, target, shared.workspace)
     summary, code = run_flow(shared.terminal, request, jobs)
     shared.terminal.document(summary)
@@ -127,22 +132,18 @@ def run(
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def export(context: typer.Context) -> int:
     """Export for Qualcomm from the flags of ExecuTorch's llama.py."""
-    from pteline.cli.llama_flags import parser
-
     context.obj.given("--json" in context.args, None)
     flags = parser().parse_args(context.args)
     if flags.help:
         print(parser().format_help())
         return 0
-    from pteline.cli.export import export_model
-
     shared = context.obj.given(flags.json, flags.workspace)
     return export_model(shared.terminal, shared.workspace, flags)
 
 
-@app.command()
+@command(app)
 def stage(
-    context: typer.Context,
+    shared: Shared,
     name: Annotated[
         Stage, typer.Argument(metavar="NAME", help="calibrate, quantize, shard, lower, validate or publish.")
     ],
@@ -151,51 +152,35 @@ def stage(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="Also copy the results to OUT/NAME, for DVC.")] = None,
     max_memory: MaxMemory = None,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
 ) -> int:
     """Run one stage, and any before it that are missing, without Prefect."""
-    shared, loaded = context.obj.given(as_json, workspace), _config(config, overrides, max_memory)
-    from pteline.cli.run import checked_request, run_stage
-
+    loaded = _config(config, overrides, max_memory)
     request = checked_request(shared.terminal, loaded.model_copy(update={"dask": None}), target, shared.workspace)
     return run_stage(shared.terminal, request, name.value, out)
 
 
-@app.command()
+@command(app)
 def serve(
-    context: typer.Context,
+    shared: Shared,
     configs: Annotated[list[Path], typer.Argument(metavar="CONFIG...", help="The pipelines' YAML files.")],
     host: Annotated[str, typer.Option(help="Any other address needs a password.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 4200,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
 ) -> int:
     """Start Prefect's UI, or join $PREFECT_API_URL, and run exports from it and on their schedules."""
-    from pteline.cli.serve import serve_configs
-    from pteline.flows.connection import Address
-
-    shared = context.obj.given(as_json, workspace)
     return serve_configs(shared.terminal, shared.workspace, configs, Address(host, port))
 
 
-@app.command()
+@command(app)
 def lab(
-    context: typer.Context,
-    words: Annotated[list[str], typer.Argument(metavar="CONFIG | list | check CONFIG BUNDLE")],
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
+    shared: Shared, words: Annotated[list[str], typer.Argument(metavar="CONFIG | list | check CONFIG BUNDLE")]
 ) -> int:
     """Offer this machine's devices to $PREFECT_API_URL; list all labs; or try a bundle on each device."""
-    from pteline.cli.lab import lab_command
-
-    shared = context.obj.given(as_json, workspace)
     return lab_command(shared.terminal, shared.workspace, words)
 
 
-@app.command()
+@command(app)
 def tune(
-    context: typer.Context,
+    shared: Shared,
     config: ConfigPath,
     target: Annotated[str | None, typer.Option(help="Needed where there are several.")] = None,
     prompt_tokens: Annotated[list[str] | None, typer.Option(help="Your prompts' lengths, such as 64,512.")] = None,
@@ -205,13 +190,8 @@ def tune(
     num_sharding: Annotated[list[str] | None, typer.Option(help="Shard counts to try too, such as 2,4.")] = None,
     overrides: Overrides = None,
     jobs: Jobs = None,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
 ) -> int:
     """Time each prefill length on the target's device, and name the fastest."""
-    from pteline.cli.tune import tune_target
-
-    shared = context.obj.given(as_json, workspace)
     lists = {
         "benchmark.prompt_tokens": prompt_tokens,
         "tune.prefill_ar_len": prefill_ar_len,
@@ -220,9 +200,9 @@ def tune(
     return tune_target(shared.terminal, shared.workspace, config, target, overrides or [], lists, jobs)
 
 
-@app.command()
+@command(app)
 def generate(
-    context: typer.Context,
+    shared: Shared,
     bundle: BundlePath,
     prompt: Annotated[list[str], typer.Option(help="May be repeated; each is its own conversation.")],
     image: Annotated[list[Path] | None, typer.Option(help="A picture, for a prompt's next <image>.")] = None,
@@ -238,25 +218,18 @@ def generate(
         ModelMode | None, typer.Option(help="kv runs a hybrid file without its prefill graph.")
     ] = None,
     kv_updater: Annotated[KvUpdater | None, typer.Option(help="Default: the target's.")] = None,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
 ) -> int:
     """Run a bundle on this machine."""
-    from pteline.cli.answering import Prompting
-    from pteline.cli.generate import answer
-    from pteline.runtime.generation import Sampling
-
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
     media = {"files": {"image": image or [], "audio": audio or []}, "split_images": split_images}
     prompting = Prompting(prompts=prompt, raw=raw, model_mode=model_mode, kv_updater=kv_updater, turns=turns, **media)
-    shared = context.obj.given(as_json, workspace)
     shared.terminal.document(answer(shared.terminal, shared.workspace, bundle, model, prompting, sampling))
     return 0
 
 
-@app.command("eval")
+@command(app, "eval")
 def evaluate(
-    context: typer.Context,
+    shared: Shared,
     bundle: BundlePath,
     text: Annotated[Path | None, typer.Option(help="A text file to score on.")] = None,
     model: Annotated[
@@ -267,58 +240,39 @@ def evaluate(
     task: Annotated[list[str] | None, typer.Option(help="An lm-eval task. May be repeated.")] = None,
     task_folder: Annotated[Path | None, typer.Option(help="A folder with lm-eval tasks of your own.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Most examples of each task.")] = None,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
 ) -> int:
     """Score a bundle against its float model."""
-    from pteline.cli.evaluate import Exam, evaluate_bundle
-
-    shared = context.obj.given(as_json, workspace)
     tasks = [name.strip() for names in task or [] for name in names.split(",") if name.strip()]
     exam = Exam(text, windows, window_tokens, tasks, task_folder, limit)
     return evaluate_bundle(shared.terminal, shared.workspace, bundle, model, exam)
 
 
-@app.command()
-def inspect(
-    context: typer.Context,
-    path: Annotated[Path, typer.Argument(metavar="BUNDLE_OR_PTE")],
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
-) -> int:
+@command(app)
+def inspect(shared: Shared, path: Annotated[Path, typer.Argument(metavar="BUNDLE_OR_PTE")]) -> int:
     """Show methods, shapes, delegation, encodings and which stock runner accepts a file."""
-    from pteline.cli.inspect import inspect_path
-
-    return inspect_path(context.obj.given(as_json, workspace).terminal, path)
+    return inspect_path(shared.terminal, path)
 
 
-@app.command()
-def doctor(context: typer.Context, as_json: Json = False, workspace: WorkspacePath = None) -> int:
+@command(app)
+def doctor(shared: Shared) -> int:
     """Show what is installed and usable."""
-    from pteline.cli.doctor import examine
-
-    shared = context.obj.given(as_json, workspace)
     return examine(shared.terminal, shared.workspace)
 
 
-@app.command()
+@command(app)
 def gc(
-    context: typer.Context,
+    shared: Shared,
     everything: Annotated[bool, typer.Option("--all", help="Also those that the latest runs used.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be freed.")] = False,
-    as_json: Json = False,
-    workspace: WorkspacePath = None,
 ) -> int:
     """Free the artifacts that neither a pipeline's latest run nor a release needs."""
-    from pteline.cli.gc import free_space
-
-    shared = context.obj.given(as_json, workspace)
     return free_space(shared.terminal, shared.workspace, everything, dry_run)
 
 
 def main() -> None:
     for name in ("DO_NOT_TRACK", "DVC_NO_ANALYTICS", "HF_HUB_DISABLE_TELEMETRY"):
         os.environ[name] = "1"
+    set_threshold(200_000, 20, 20)  # at the default rate, collecting takes a quarter of the time of imports
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(invoke(sys.argv[1:]))
 

@@ -73,6 +73,9 @@ def preload(stamps):
         import_module(name)
     for name in ("executorch.runtime", "executorch.extension.llm.runner", "matplotlib.figure", "pytorch_tokenizers"):
         import_module(name)
+    for name in ("alembic.command", "dateparser", "docket", "fastapi", "griffe", "httpx", "sqlalchemy.orm", "uvicorn"):
+        with contextlib.suppress(ImportError):  # what Prefect imports
+            import_module(name)
     compile_piece("first", torch.nn.Linear(4, 4), (torch.zeros(1, 4),))  # tracing imports much more
     share_stamps(Path(stamps))
 
