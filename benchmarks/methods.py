@@ -54,7 +54,7 @@ def ladder(request):
 def main() -> None:
     parser = new_folder_parser(__doc__, needs_text=True)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rows", nargs="+", help="only these, such as: rounding default")
+    parser.add_argument("--rows", nargs="+", help="only these, such as: RTN default")
     given = parsed(parser)
     request = prepare(
         load_config(CONFIG, [f"model.source={json.dumps(given.model)}"]), Workspace(given.folder), ["cpu"]
