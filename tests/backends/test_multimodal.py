@@ -122,7 +122,7 @@ def test_the_ladder_scores_the_encoder_apart_and_its_recipe_leaves_the_decoder_c
     assert verdict.passed, verdict.message
     kl = {rung.name: rung.score.kl for rung in verdict.rungs if rung.score}
     assert 0 < kl["decoder"] < 0.1 and kl["media"] == pytest.approx(kl["encoder"] + kl["decoder"], rel=0.5)
-    assert (verdict.measurements.media.encoder_snr_db > 28) == (encoder == "8da8w")
+    assert verdict.measurements.media.encoder_snr_db == pytest.approx({"8da4w": 29, "8da8w": 39}[encoder], abs=4)
     strict = judge(verdict.measurements, verdict.gates, encoder_max_kl=kl["encoder"] / 2)
     assert strict.cause == "encoder" and "encoder_quantization" in strict.message
     planned = case.project.request(*overrides).targets[0].file_bytes
