@@ -53,11 +53,10 @@ stages:
       - outputs/plots/bytes: {cache: false, x: block, y: mb, title: Size of each block}
       - outputs/plots/size: {cache: false, x: mb, y: estimated_kl, title: Size against KL}
   publish:
-    cmd: pteline stage publish configs/smollm2-135m.yaml --out outputs
+    cmd: pteline stage publish configs/smollm2-135m.yaml
     deps:
       - outputs/keys/publish.json
       - outputs/validate
     params:
       - configs/smollm2-135m.yaml:
-    outs:
-      - outputs/publish
+    # It has no outs: it records each bundle under bundles/, as `pteline run` does.

@@ -1,11 +1,11 @@
-# Deployments for a work pool, in place of `pteline serve`. See docs/prefect.md.
+# Deployments for a work pool, in place of `pteline serve`.
 name: pteline
 
 definitions:
   work_pool: &work_pool
     name: pteline
   parameters: &parameters
-    config: configs/smollm2-135m.yaml
+    config: "configs/smollm2-135m.yaml"
 
 # Where a worker finds the config. For workers on other machines, use prefect.deployments.steps.git_clone.
 pull:
@@ -13,11 +13,11 @@ pull:
       directory: "{{ $PWD }}"
 
 deployments:
-  - name: smollm2-135m
+  - name: "smollm2-135m"
     entrypoint: pteline.flows.form.export_config
     parameters: *parameters
     work_pool: *work_pool
-  - name: smollm2-135m
+  - name: "smollm2-135m"
     entrypoint: pteline.flows.watch.watch
     parameters: *parameters
     work_pool: *work_pool

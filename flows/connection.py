@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import sqlite3
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,12 @@ class Address:
 
 def has_server() -> bool:
     return bool(os.environ.get("PREFECT_API_URL"))
+
+
+def is_in_a_flow() -> bool:
+    """Whether the caller is a flow or a task of the user's own, whose server is then the one to use."""
+    context = sys.modules.get("prefect.context")
+    return bool(context and (context.FlowRunContext.get() or context.TaskRunContext.get()))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from prefect.futures import PrefectFuture
 from prefect.states import Completed, Failed
 
 from pteline.cache.step import Result
+from pteline.errors import PtelineError
 from pteline.flows.submitting import Submit, submitting
 from pteline.pipeline.events import events_of
 from pteline.pipeline.execution import Execution
@@ -20,6 +21,7 @@ from pteline.stages.lower import Lowered
 from pteline.stages.quantize import Quantized
 from pteline.stages.shard import Sharded
 from pteline.stages.validate import Validated
+from pteline.store.entries import LATEST
 from pteline.tasks.artifacts import attach_figures
 from pteline.tasks.calibrate import calibrate, take_reference
 from pteline.tasks.events import announce
@@ -82,9 +84,11 @@ def _ending(execution: Execution) -> State[Any]:
     attach_figures(summary)
     announce(events_of(execution, summary))
     targets = summary.targets.items()
-    problems = [f"{name}: {target.error.message}" for name, target in targets if target.error]
-    problems += [summary.dvc_error.message] if summary.dvc_error else []
-    if not problems:
-        return Completed(message=f"Published {', '.join(f'{name} as version {t.version}' for name, t in targets)}.")
-    is_rejected = {target.status for _, target in targets} - {"published"} == {"rejected"}
-    return Failed(name="Rejected" if is_rejected else "Failed", message=" ".join(problems))
+    try:
+        summary.raise_for_status()
+    except PtelineError as error:
+        is_rejected = {target.status for _, target in targets} - {"published"} == {"rejected"}
+        return Failed(name="Rejected" if is_rejected else "Failed", message=str(error), data=error)
+    versions = ", ".join(f"{name} as version {target.version}" for name, target in targets)
+    channel = f", on the channel {execution.request.channel}" * (execution.request.channel != LATEST)
+    return Completed(message=f"Published {versions}{channel}.", data=summary)

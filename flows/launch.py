@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from pteline.deferred import address_of
-from pteline.flows.connection import connected
+from pteline.flows.connection import connected, is_in_a_flow
 from pteline.pipeline.execution import Execution
 
 _RECORDING_SECONDS = 15
@@ -16,9 +16,12 @@ _RECORDING_SECONDS = 15
 
 def launch(flow: Callable[..., Any], execution: Execution) -> None:
     """`flow` is deferred."""
-    with connected(execution.request.workspace, execution.logs, meanwhile=partial(resolve_name, address_of(flow))):
+    is_subflow, importing = is_in_a_flow(), partial(resolve_name, address_of(flow))
+    own = connected(execution.request.workspace, execution.logs, meanwhile=importing)
+    with contextlib.nullcontext() if is_subflow else own:
         state = flow(execution.request.config.name, execution, return_state=True)
-        _await_recording(state.state_details.flow_run_id, (execution.ended_tasks or 0) + bool(execution.recorded))
+        if not is_subflow:
+            _await_recording(state.state_details.flow_run_id, (execution.ended_tasks or 0) + bool(execution.recorded))
         if execution.ended_tasks is None:
             state.result()  # the flow itself broke
 

@@ -1,6 +1,7 @@
 """The pipeline's config file. Reading it imports neither torch nor Prefect."""
 
 import contextlib
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import (
     ByteSize,
     Field,
     PositiveFloat,
+    PositiveInt,
     SerializeAsAny,
     TypeAdapter,
     ValidationError,
@@ -29,9 +31,12 @@ from pteline.data.rows import Columns
 from pteline.device.options import DeviceGates
 from pteline.documents import describe_problems, parse_yaml, read_mapping, refuse
 from pteline.errors import InputError, suggestion
+from pteline.evaluation.matching import Match
+from pteline.evaluation.task_sets import TaskGate
 from pteline.quant.recipe import FormatVersion, read_recipe
-from pteline.records import Settings, without_blanks
+from pteline.records import AnyCase, Settings, Share, without_blanks
 from pteline.schedule import Schedule
+from pteline.store.entries import MOST_NOTE_CHARACTERS, channel_name
 from pteline.store.margins import Margins
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -79,6 +84,18 @@ _DataFiles = Annotated[
 ]
 
 
+def _named_tasks(given: Any) -> Any:
+    if isinstance(given, dict):
+        return {str(name): {} if gate is None else gate for name, gate in given.items()}
+    return {str(name): {} for name in (given if isinstance(given, list) else [given])}
+
+
+def _task_folder(given: str, info: ValidationInfo) -> str:
+    if not (folder := (info.context or Path.cwd()) / expanded(given)).is_dir():
+        raise ValueError(f"{folder} is not a folder. Give the one with the tasks' YAML files.")
+    return str(folder)
+
+
 class CalibrationConfig(Settings):
     data: _DataFiles = Field(default_factory=list)
     columns: Columns = {}
@@ -92,6 +109,12 @@ class ValidationConfig(DeviceGates):
     tokens: int | None = Field(default=None, ge=16, le=131072)  # None is the default, with a warning if there is more
     max_kl: PositiveFloat | None = None
     max_ppl_ratio: PositiveFloat | None = None
+    examples: _DataFiles = Field(default_factory=list)
+    match: Annotated[Match | None, AnyCase] = None  # None is exact
+    min_pass_rate: Share | None = None
+    max_new_tokens: PositiveInt | None = None  # of an example's answer
+    tasks: Annotated[dict[str, TaskGate], BeforeValidator(_named_tasks)] = {}
+    task_folder: Annotated[str, AfterValidator(_task_folder)] | None = None
 
 
 _Remote = Annotated[
@@ -105,6 +128,8 @@ class CacheConfig(Settings):
 
 class PublishConfig(Margins):
     remote: _Remote | None = None
+    channel: Annotated[str, AfterValidator(channel_name)] | None = None  # None is latest
+    note: str | None = Field(default=None, max_length=MOST_NOTE_CHARACTERS)
     all_or_nothing: bool = False
     dvc: bool | None = None  # None is true in a DVC project
     dvc_push: bool = False
@@ -152,6 +177,10 @@ class Config(Settings):
     def folder(self) -> Path:
         return self._folder
 
+    def min_pass_rate(self, target: str) -> float | None:
+        own = self.targets[target].min_pass_rate if target in self.targets else None
+        return self.validation.min_pass_rate if own is None else own
+
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Read and check a config, with `KEY=VALUE` overrides. Paths come out absolute. All mistakes are raised at once."""
@@ -172,9 +201,39 @@ def config_from(content: dict[str, Any], base: Path, origin: object, overrides: 
         config = Config.model_validate(content, context=base)
     except ValidationError as error:
         raise refuse(origin, describe_problems(error, Config) + problems) from None
-    if problems:
+    if problems := problems + _idle_keys(config):
         raise refuse(origin, problems)
     return config
+
+
+def _idle_keys(config: Config) -> list[str]:
+    """A gate with nothing to measure would pass in silence."""
+    validation, publish = config.validation, config.publish
+    on_examples = {
+        f"validation.{key}": getattr(validation, key) for key in ("min_pass_rate", "match", "max_new_tokens")
+    }
+    on_examples |= {f"targets.{name}.min_pass_rate": target.min_pass_rate for name, target in config.targets.items()}
+    needs: dict[str, dict[str, object]] = {
+        "examples": on_examples | {"publish.max_pass_rate_drop": publish.max_pass_rate_drop},
+        "tasks": {"validation.task_folder": validation.task_folder, "publish.max_task_drop": publish.max_task_drop},
+    }
+    return [
+        f"{key}: this needs validation.{needed}. Set that, or remove this key."
+        for needed, keys in needs.items()
+        for key, value in keys.items()
+        if value is not None and not getattr(validation, needed)
+    ]
+
+
+def setting(key: str, value: object) -> list[str]:
+    """Return the override that gives a key this very value, or none for None."""
+    return [] if value is None else [f"{key}={_as_yaml(value)}"]
+
+
+def _as_yaml(value: object) -> str:
+    """JSON is YAML once the characters that YAML, or our reading of it, would change are escaped."""
+    text = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace").decode()
+    return re.sub("[\x7f-\xa0\u2028\u2029\ufeff\ufffe\uffff]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _with_override(content: dict[str, Any], override: str) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 import difflib
 import errno
 from collections.abc import Iterable
+from typing import Any
 
 
 class PtelineError(Exception):
     exit_code = 1
     kind = "error"
+    summary: Any = None  # of the run that it ended, from `Summary.raise_for_status`
 
     def __init__(self, message: str, is_passing: bool = False) -> None:
         super().__init__(message)

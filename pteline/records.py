@@ -1,5 +1,6 @@
 """Typed records, and the versioned JSON files that hold them."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -20,7 +21,16 @@ def _seconds(given: object) -> float:
     return float(match[1]) * _UNITS[(match[2] or "s")[0].lower()]
 
 
+def _share(given: object) -> float:
+    text = str(given).strip()
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+            return share
+    raise ValueError(f"should be a share from 0 to 1, such as 0.9 or 90%, got {given!r}.")
+
+
 Seconds = Annotated[float, BeforeValidator(_seconds)]
+Share = Annotated[float, BeforeValidator(_share)]
 
 
 class Record(BaseModel):

@@ -11,6 +11,7 @@ def announce(events: list[ReleaseEvent]) -> None:
             resource = {
                 "prefect.resource.id": f"pteline.release.{event.name}.{event.target}",
                 "prefect.resource.name": f"{event.name}: {event.target}",
+                "pteline.channel": event.channel,
             }
-            payload = {"name": event.name, "target": event.target, **event.details}
+            payload = {"name": event.name, "target": event.target, "channel": event.channel, **event.details}
             emit_event(f"pteline.release.{event.status}", resource, payload=payload)

@@ -5,4 +5,4 @@ from prefect.cache_policies import NO_CACHE
 
 from pteline.pipeline.recording import record
 
-record_in_dvc = task(name="record", task_run_name="record in DVC", cache_policy=NO_CACHE)(record)
+record_in_dvc = task(name="record", task_run_name="record in DVC", cache_policy=NO_CACHE, persist_result=False)(record)

@@ -39,6 +39,8 @@ class Backend(Generic[Options]):
     caches: tuple[str, ...] = ("fixed",)
     activations: tuple[str, ...] = ("float",)
     group_multiple = 32
+    tools: tuple[str, ...] = ()  # the keys of `tool_versions`
+    notes: tuple[str, ...] = ()  # the files of its bundles that only people read
     keeps_shards = False  # whether their number changes the file
     widens_weights = False  # whether its compiler stores scales in float32, and a rounded shared table twice
     quantizing, quantizing_media = Job(quantize), Job(quantize_encoder)

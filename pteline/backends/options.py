@@ -8,7 +8,7 @@ from pteline.device.options import Benchmark, DeviceChoice, DeviceGates, Sweep
 from pteline.model.graphs import CacheKind
 from pteline.model.spec import ModelSpec
 from pteline.quant.effort import Effort
-from pteline.records import AnyCase
+from pteline.records import AnyCase, Share
 
 DEFAULT_CONTEXT = 1024
 DEFAULT_CHUNK = 128
@@ -28,6 +28,7 @@ class TargetOptions(DeviceGates):
     num_sharding: PositiveInt | None = None  # None is `auto`
     max_kl: PositiveFloat | None = None
     max_ppl_ratio: PositiveFloat | None = None
+    min_pass_rate: Share | None = None
     device: DeviceChoice | None = None
     benchmark: Benchmark = Benchmark()
     tune: Sweep = Sweep()

@@ -13,6 +13,7 @@ from pteline.checkpoint.tokenizer_files import TOKENIZER_NAMES
 from pteline.errors import InputError
 
 CONFIG_FILE = "config.json"
+_NAME_THE_BASE = "Give the base model as model.source, and this folder as model.adapter."
 
 
 @dataclass(frozen=True)
@@ -79,18 +80,23 @@ def _folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def _base_of(adapter: Path, wants_weights: Callable[[Path], bool]) -> Path:
+def base_source(adapter: Path) -> tuple[str, str | None]:
+    """Return the path or the hub id of an adapter's base, and its revision on the hub."""
     name, revision = base_of(adapter)
-    advice = "Give the base model as model.source, and this folder as model.adapter."
     if not name:
-        raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. {advice}")
+        raise InputError(f"{adapter / ADAPTER_CONFIG} names no base model. {_NAME_THE_BASE}")
     # The trainer's working folder is unknown.
     sources = [absolute_source(name, folder) for folder in (adapter.parent, Path.cwd())]
     local = next((source for source in sources if Path(source).is_absolute() and Path(source).exists()), None)
+    return (local, None) if local else (sources[0], revision)
+
+
+def _base_of(adapter: Path, wants_weights: Callable[[Path], bool]) -> Path:
+    source = base_source(adapter)
     try:
-        return Path(local) if local else fetch(sources[0], revision, "its base", wants_weights)
+        return fetch(*source, "its base", wants_weights)
     except InputError as error:
-        raise InputError(f"{adapter / ADAPTER_CONFIG} is an adapter; {error} {advice}") from None
+        raise InputError(f"{adapter / ADAPTER_CONFIG} is an adapter; {error} {_NAME_THE_BASE}") from None
 
 
 def _weights_of(source: Path) -> Path:

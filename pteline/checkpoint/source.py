@@ -74,6 +74,13 @@ def absolute_source(source: str, base: Path) -> str:
     return str(path.resolve() if path.is_dir() else path.absolute())
 
 
+def hub_origin(folder: Path) -> tuple[str, str | None]:
+    """Return the id and commit of a folder in the hub's cache, which is named after both; or else its path."""
+    if folder.parent.name != "snapshots":
+        return str(folder), None
+    return folder.parents[1].name.removeprefix("models--").replace("--", "/", 1), folder.name
+
+
 def dvc_root(path: Path) -> Path | None:
     """The DVC project that `path` is in. One outside the path's git repository does not count."""
     root = next((p for p in (path, *path.parents) if (p / ".dvc").is_dir() or (p / ".git").exists()), None)

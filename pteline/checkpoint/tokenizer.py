@@ -43,12 +43,16 @@ class Tokenizer:
     def of_bundle(cls, folder: Path, settings: TokenSettings) -> "Tokenizer":
         return cls(read_text(folder / TOKENIZER_FILE), settings, find_template([folder])[0])
 
-    def write(self, folder: Path) -> None:
-        """Write the files from which runners, apps and transformers load it."""
+    @property
+    def config_text(self) -> str:
         # With `added_tokens_decoder`, transformers ignores the special_tokens_map.json of a Qualcomm bundle.
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": {}}
         config |= self.settings.special_tokens | ({"chat_template": self.chat_template} if self.chat_template else {})
-        texts = {TOKENIZER_FILE: self.json_text, TOKENIZER_CONFIG: json.dumps(config, indent=2, ensure_ascii=False)}
+        return json.dumps(config, indent=2, ensure_ascii=False)
+
+    def write(self, folder: Path) -> None:
+        """Write the files from which runners, apps and transformers load it."""
+        texts = {TOKENIZER_FILE: self.json_text, TOKENIZER_CONFIG: self.config_text}
         for name, text in (texts | {TEMPLATE_FILE: self.chat_template or ""}).items():
             if text:
                 (folder / name).write_text(text, encoding="utf-8")
@@ -67,8 +71,15 @@ class Tokenizer:
         """The text's own tokens, with none added."""
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Return the characters that each token of `encode` stands for."""
+        return self._tokenizer.encode(text, add_special_tokens=False).offsets
+
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def piece(self, token: int) -> str:
+        return self._tokenizer.decode([token], skip_special_tokens=False)
 
     def render_chat(self, messages: Conversation, *, ask_reply: bool, now: datetime, tools: Tools = None) -> str:
         names, placeholder = self.settings.special_tokens, self.settings.placeholder
@@ -82,9 +93,19 @@ class Tokenizer:
         """A template writes its own BOS token. Only a processor adds one that it left out."""
         return self.with_prefix(self.encode(text)) if self.settings.placeholder else self.encode(text)
 
-    def encode_prompt(self, prompt: str, raw: bool, now: datetime | None = None) -> list[int]:
+    def prompt_text(
+        self, messages: Conversation, raw: bool, now: datetime, tools: Tools = None, ask_reply: bool = True
+    ) -> str:
+        """Without a template, the turns' texts follow one another."""
         if raw or self.chat_template is None:
-            return self.with_prefix(self.encode(prompt))
-        return self.encode_chat(
-            self.render_chat([{"role": "user", "content": prompt}], ask_reply=True, now=now or datetime.now())
+            return "".join(str(message["content"] or "") for message in messages)
+        return self.render_chat(messages, ask_reply=ask_reply, now=now, tools=tools)
+
+    def encode_opening(self, text: str, raw: bool = False) -> list[int]:
+        """Return the tokens of a `prompt_text` that starts a conversation."""
+        return self.with_prefix(self.encode(text)) if raw or self.chat_template is None else self.encode_chat(text)
+
+    def encode_prompt(self, prompt: str, raw: bool, now: datetime | None = None) -> list[int]:
+        return self.encode_opening(
+            self.prompt_text([{"role": "user", "content": prompt}], raw, now or datetime.now()), raw
         )

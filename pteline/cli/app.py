@@ -22,21 +22,22 @@ from pteline.store.bundle import DEFAULT_NEW_TOKENS
 from pteline.store.workspace import default_root
 
 with deferred_imports():
-    from pteline.cli.answering import Prompting
+    from pteline.api.answering import Prompting
+    from pteline.api.arguments import as_settings, configured
+    from pteline.cli.chat import converse
     from pteline.cli.doctor import examine
     from pteline.cli.evaluate import Exam, evaluate_bundle
     from pteline.cli.export import export_model
     from pteline.cli.gc import free_space
-    from pteline.cli.generate import answer
-    from pteline.cli.init import init_project
+    from pteline.cli.generate import answer, earlier_turns, opened
+    from pteline.cli.init import Wishes, init_project
     from pteline.cli.inspect import inspect_path
     from pteline.cli.lab import lab_command
     from pteline.cli.llama_flags import parser
-    from pteline.cli.plan import show_plan
+    from pteline.cli.plan import declare_to_dvc, show_plan
     from pteline.cli.run import checked_request, run_flow, run_stage
     from pteline.cli.serve import serve_configs
     from pteline.cli.tune import tune_target
-    from pteline.config import load_config
     from pteline.flows.connection import Address
     from pteline.runtime.generation import Sampling
 
@@ -48,6 +49,7 @@ app.add_typer(releases_app.app, name="releases")
 
 Stage = StrEnum("Stage", "calibrate quantize shard lower validate publish")
 ModelMode = StrEnum("ModelMode", "hybrid kv")
+Match = StrEnum("Match", "exact contains regex")
 KvUpdater = StrEnum("KvUpdater", "smart_mask shift_pointer")
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The pipeline's YAML file.")]
 BundlePath = Annotated[
@@ -61,11 +63,24 @@ Jobs = Annotated[int | None, typer.Option(min=1, help="Most steps at once. Defau
 MaxMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The most that all processes may hold together, such as 8GB.")
 ]
+Channel = Annotated[
+    str | None, typer.Option(help="The only channel to move. Default: latest, or under `dvc exp run` trial.")
+]
+Note = Annotated[str | None, typer.Option(help="Kept with the release, and in the channel's history.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")]
+Tools = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON list of the tools that the model may call.")]
+Messages = Annotated[Path | None, typer.Option(metavar="FILE", help="The conversation so far, in JSON.")]
+Source = Annotated[str | None, typer.Option("--model", help="The checkpoint, if BUNDLE is a bare .pte.")]
+Temperature = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
+Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
 
 
-def _config(path: Path, overrides: list[str] | None, max_memory: str | None) -> "Config":
+def _config(
+    path: Path, overrides: list[str] | None, max_memory: str | None, channel: str | None = None, note: str | None = None
+) -> "Config":
     """Read before the rest is imported, so that a mistake in it is answered at once."""
-    return load_config(path, [*(overrides or []), *([f"max_memory={json.dumps(max_memory)}"] if max_memory else [])])
+    overrides = [*(overrides or []), *([f"max_memory={json.dumps(max_memory)}"] if max_memory else [])]
+    return configured(path, as_settings(overrides, channel, note))
 
 
 def _print_version(asked: bool) -> None:
@@ -88,12 +103,20 @@ def _common(
 @command(app)
 def init(
     shared: Shared,
-    source: Annotated[str, typer.Argument(help="A hub id, a checkpoint's folder, or an s3:// address.")],
+    source: Annotated[str, typer.Argument(help="A checkpoint or an adapter: a hub id, a folder or an s3:// address.")],
     name: Annotated[str | None, typer.Option(help="The release's name. Default: from the source.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="A PEFT adapter of SOURCE. It need not be trained yet.")] = None,
+    data: Annotated[list[str] | None, typer.Option(help="Data to calibrate on. May be repeated.")] = None,
+    examples: Annotated[
+        list[str] | None, typer.Option(help="Held-out conversations to validate and gate on. May be repeated.")
+    ] = None,
+    prefect: Annotated[bool, typer.Option("--prefect", help="Write prefect.yaml too, for a work pool.")] = False,
     dvc: Annotated[bool, typer.Option(help="Write dvc.yaml, and set up git and DVC if need be.")] = True,
 ) -> int:
     """Write pteline.yaml and dvc.yaml in the current folder."""
-    return init_project(shared.terminal, source, name, dvc, shared.workspace)
+    return init_project(
+        shared.terminal, shared.workspace, Wishes(source, name, adapter, data or [], examples or [], dvc, prefect)
+    )
 
 
 @command(app)
@@ -108,6 +131,8 @@ def plan(
 ) -> int:
     """Check a config, and show shards, sizes, memory and what would run."""
     loaded = _config(config, overrides, max_memory)
+    if out:
+        declare_to_dvc(shared.terminal, loaded)
     return show_plan(shared.terminal, checked_request(shared.terminal, loaded, target, shared.workspace), jobs, out)
 
 
@@ -119,9 +144,11 @@ def run(
     overrides: Overrides = None,
     jobs: Jobs = None,
     max_memory: MaxMemory = None,
+    channel: Channel = None,
+    note: Note = None,
 ) -> int:
     """Calibrate, quantize, shard, lower, validate and publish."""
-    loaded = _config(config, overrides, max_memory)
+    loaded = _config(config, overrides, max_memory, channel, note)
     request = checked_request(shared.terminal, loaded, target, shared.workspace)
     summary, code = run_flow(shared.terminal, request, jobs)
     shared.terminal.document(summary)
@@ -152,9 +179,11 @@ def stage(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="Also copy the results to OUT/NAME, for DVC.")] = None,
     max_memory: MaxMemory = None,
+    channel: Channel = None,
+    note: Note = None,
 ) -> int:
     """Run one stage, and any before it that are missing, without Prefect."""
-    loaded = _config(config, overrides, max_memory)
+    loaded = _config(config, overrides, max_memory, channel, note)
     request = checked_request(shared.terminal, loaded.model_copy(update={"dask": None}), target, shared.workspace)
     return run_stage(shared.terminal, request, name.value, out)
 
@@ -204,15 +233,18 @@ def tune(
 def generate(
     shared: Shared,
     bundle: BundlePath,
-    prompt: Annotated[list[str], typer.Option(help="May be repeated; each is its own conversation.")],
+    prompt: Annotated[list[str] | None, typer.Option(help="May be repeated; each is its own conversation.")] = None,
+    system: System = None,
+    tools: Tools = None,
+    messages: Messages = None,
     image: Annotated[list[Path] | None, typer.Option(help="A picture, for a prompt's next <image>.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="A sound, for a prompt's next <audio>.")] = None,
     turns: Annotated[bool, typer.Option("--turns", help="The prompts are the turns of one conversation.")] = False,
     split_images: Annotated[bool, typer.Option("--split-images", help="Show a picture as tiles too.")] = False,
-    model: Annotated[str | None, typer.Option(help="The checkpoint, if BUNDLE is a bare .pte.")] = None,
+    model: Source = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = DEFAULT_NEW_TOKENS,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     model_mode: Annotated[
         ModelMode | None, typer.Option(help="kv runs a hybrid file without its prefill graph.")
@@ -222,9 +254,29 @@ def generate(
     """Run a bundle on this machine."""
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
     media = {"files": {"image": image or [], "audio": audio or []}, "split_images": split_images}
-    prompting = Prompting(prompts=prompt, raw=raw, model_mode=model_mode, kv_updater=kv_updater, turns=turns, **media)
-    shared.terminal.document(answer(shared.terminal, shared.workspace, bundle, model, prompting, sampling))
+    earlier = earlier_turns(shared.terminal, system, tools, messages)
+    prompting = Prompting(prompts=prompt or [], earlier=earlier, raw=raw, turns=turns, **media)
+    loaded = opened(shared.terminal, shared.workspace, bundle, model, model_mode, kv_updater)
+    shared.terminal.document(answer(shared.terminal, loaded, prompting, sampling))
     return 0
+
+
+@command(app)
+def chat(
+    shared: Shared,
+    bundle: BundlePath,
+    system: System = None,
+    tools: Tools = None,
+    messages: Messages = None,
+    model: Source = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 512,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
+) -> int:
+    """Talk to a bundle. Each line is a turn."""
+    earlier = earlier_turns(shared.terminal, system, tools, messages)
+    sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
+    return converse(shared.terminal, opened(shared.terminal, shared.workspace, bundle, model), earlier, sampling)
 
 
 @command(app, "eval")
@@ -235,6 +287,11 @@ def evaluate(
     model: Annotated[
         str | None, typer.Option(help="The float checkpoint, if it moved or BUNDLE is a bare .pte.")
     ] = None,
+    adapter: Annotated[str | None, typer.Option(help="Its adapter, if this workspace has no copy of it.")] = None,
+    examples: Annotated[
+        list[str] | None, typer.Option(help="Conversations that end with the expected answer. May be repeated.")
+    ] = None,
+    match: Annotated[Match | None, typer.Option(help="Default: the release's, or else exact.")] = None,
     windows: Annotated[int, typer.Option(min=1, help="How many windows, from the start of the text.")] = 16,
     window_tokens: Annotated[int, typer.Option(min=8, help="The second half of each window is scored.")] = 512,
     task: Annotated[list[str] | None, typer.Option(help="An lm-eval task. May be repeated.")] = None,
@@ -243,8 +300,8 @@ def evaluate(
 ) -> int:
     """Score a bundle against its float model."""
     tasks = [name.strip() for names in task or [] for name in names.split(",") if name.strip()]
-    exam = Exam(text, windows, window_tokens, tasks, task_folder, limit)
-    return evaluate_bundle(shared.terminal, shared.workspace, bundle, model, exam)
+    exam = Exam(text, windows, window_tokens, tasks, task_folder, limit, examples or [], match and match.value)
+    return evaluate_bundle(shared.terminal, shared.workspace, bundle, model, adapter, exam)
 
 
 @command(app)

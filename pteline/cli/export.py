@@ -9,8 +9,8 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from pteline.cli.answering import Prompting
-from pteline.cli.generate import answer
+from pteline.api.answering import Prompting
+from pteline.cli.generate import answer, opened
 from pteline.cli.llama_flags import TARGET, config_of, remarks_on
 from pteline.cli.plan import show_plan
 from pteline.cli.run import checked_request, run_flow
@@ -86,9 +86,10 @@ def _answers(
     updater = flags.kv_updater and flags.kv_updater.lower()
     if updater not in (None, "smart_mask", "shift_pointer"):
         raise InputError(f"--kv_updater: choose smart_mask or shift_pointer, not '{flags.kv_updater}'.")
-    prompting = Prompting(prompts=flags.prompt, raw=False, model_mode=None, kv_updater=updater)
     sampling = Sampling(max_new_tokens=flags.max_new_tokens, temperature=flags.temperature, seed=flags.seed)
-    answered = answer(terminal, workspace, bundle, None, prompting, sampling)
+    answered = answer(
+        terminal, opened(terminal, workspace, bundle, None, None, updater), Prompting(prompts=flags.prompt), sampling
+    )
     return answered.model_dump(mode="json") | {"notes": [*remarks, *answered.notes]}
 
 

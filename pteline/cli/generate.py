@@ -1,42 +1,45 @@
 """`pteline generate`."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from pteline.backends import BACKENDS, check_runnable
-from pteline.checkpoint.source import absolute_source, fetch
-from pteline.cli.answering import Generated, OwnFile, Prompting, answer_from_bare_file, answer_from_bundle
+from pteline.api.answering import Generated, OwnFile, Prompting
+from pteline.api.loading import LoadedModel, open_file
+from pteline.backends import BACKENDS
 from pteline.cli.terminal import Terminal
-from pteline.errors import InputError
-from pteline.process.isolated import run_isolated
+from pteline.data.chats import read_conversation
+from pteline.data.rows import Chat
 from pteline.runtime.generation import Output, Sampling
-from pteline.runtime.program import check_is_program
-from pteline.store.bundle import MODEL_FILE, Bundle, is_bare_file
-from pteline.store.releases import find_bundle
-from pteline.store.workspace import find_stand_in
 
 
-def answer(
-    terminal: Terminal, workspace: Path, path: Path, source: str | None, prompting: Prompting, sampling: Sampling
-) -> Generated:
+def earlier_turns(terminal: Terminal, system: str | None, tools: Path | None, messages: Path | None) -> Chat:
+    return read_conversation(system, tools, messages, lambda what: terminal.note(f"pteline skips {what}.", "yellow"))
+
+
+def opened(
+    terminal: Terminal,
+    workspace: Path,
+    path: Path,
+    source: str | None,
+    model_mode: str | None = None,
+    kv_updater: str | None = None,
+) -> LoadedModel:
     """`source` is the checkpoint that a bare file was exported from."""
-    # Bytes that are not UTF-8 reach Python as lone surrogates, which no tokenizer takes.
-    prompts = [prompt.encode(errors="replace").decode() for prompt in prompting.prompts]
-    arguments: dict[str, Any] = {"prompting": prompting.model_copy(update={"prompts": prompts}), "sampling": sampling}
-    answer: Callable[..., Generated] = answer_from_bundle
-    if is_bare_file(path):
-        check_is_program(path)
-        answer, arguments["model"], arguments["folder"] = answer_from_bare_file, path, _folder_of(path, source)
-    elif source:
-        raise InputError("--model is for a bare .pte, and a bundle has its own tokenizer. Leave it out.")
-    else:
-        arguments["file"] = _own_file(terminal, workspace, path, prompting)
+    file = open_file(path, source, workspace, model_mode, kv_updater)
+    if isinstance(file, OwnFile) and BACKENDS[file.backend].simulation and not terminal.as_json:
+        twin = " a twin without shared weights" if file.model.parent != file.folder else ""
+        terminal.note(
+            f"Running{twin} on an emulator, at seconds a token. Its speed says nothing about a device.", "dim"
+        )
+    return LoadedModel(file)
 
-    def stream(message: dict[str, Any]) -> None:
-        terminal.say(message.get("text", ""), end="")
 
-    generated = Generated.model_validate(run_isolated("generate", answer, arguments, stream))
+def streamed(terminal: Terminal, model: LoadedModel, prompting: Prompting, sampling: Sampling) -> Generated:
+    return model._answer(prompting, sampling, lambda text: terminal.say(text, end=""), terminal.say)
+
+
+def answer(terminal: Terminal, model: LoadedModel, prompting: Prompting, sampling: Sampling) -> Generated:
+    with model:
+        generated = streamed(terminal, model, prompting, sampling)
     for note in generated.notes:
         terminal.note(note, "yellow")
     used = 0
@@ -44,55 +47,6 @@ def answer(
         _comment(terminal, generated, output, used + output.prompt_tokens)
         used += (output.prompt_tokens + len(output.tokens) - 1) * prompting.turns
     return generated
-
-
-def _folder_of(path: Path, source: str | None) -> Path:
-    if source is None:
-        return path.parent
-    given = fetch(absolute_source(source, Path.cwd()), key="--model", wants_weights=lambda folder: False)
-    return given if given.is_dir() else given.parent
-
-
-def _own_file(terminal: Terminal, workspace: Path, path: Path, prompting: Prompting) -> OwnFile:
-    bundle = find_bundle(path)
-    options = bundle.manifest.options
-    backend = BACKENDS[options["backend"]]
-    _check_flags(prompting, options)
-    check_runnable(bundle.manifest)
-    model = _runnable_model(bundle, workspace)
-    if backend.simulation and not terminal.as_json:
-        twin = " a twin without shared weights" if model.parent != bundle.folder else ""
-        terminal.note(
-            f"Running{twin} on an emulator, at seconds a token. Its speed says nothing about a device.", "dim"
-        )
-    return OwnFile(
-        model=model,
-        folder=bundle.folder,
-        backend=backend.name,
-        context=options["max_seq_len"],
-        kv_updater=options.get("kv_updater"),
-        tokens=bundle.manifest.tokens,
-    )
-
-
-def _check_flags(prompting: Prompting, options: dict[str, Any]) -> None:
-    for key in ("model_mode", "kv_updater"):
-        if getattr(prompting, key) and key not in options:
-            flag = f"--{key.replace('_', '-')}"
-            raise InputError(f"{flag} is for files with static graphs, and this one keeps its own cache. Leave it out.")
-    if prompting.model_mode == "hybrid" and options["model_mode"] != "hybrid":
-        raise InputError("This bundle has no prefill graph. Leave --model-mode out, or export with model_mode: hybrid.")
-
-
-def _runnable_model(bundle: Bundle, workspace: Path) -> Path:
-    if "twin" not in bundle.manifest.stand_ins:
-        return bundle.folder / MODEL_FILE
-    if twin := find_stand_in(bundle, "twin", workspace):
-        return twin / MODEL_FILE
-    raise InputError(
-        "The emulator cannot load this file's shared weights, and the twin that was validated in its place is not in "
-        f"{workspace}. Pass the --workspace that built it, or export with weight_sharing: false."
-    )
 
 
 def _comment(terminal: Terminal, generated: Generated, output: Output, asked: int) -> None:

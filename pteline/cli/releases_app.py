@@ -1,13 +1,13 @@
 """The commands under `pteline releases`, and their options."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from pteline.cli import releases
+from pteline import releases
+from pteline.cli import releases as shows
 from pteline.cli.options import Shared, command
-from pteline.cli.shelf import open_shelf, which_release
 from pteline.store.entries import STABLE
 
 app = typer.Typer(help="List, fetch, promote and check releases.", rich_markup_mode=None)
@@ -18,7 +18,12 @@ Target = Annotated[str | None, typer.Option(help="Needed where there are several
 AnyTarget = Annotated[str | None, typer.Option(help="Default: all.")]
 Remote = Annotated[str | None, typer.Option(help="A folder or s3://bucket/folder. Default: the workspace's store.")]
 Channel = Annotated[str | None, typer.Option(help="The release that this channel points to. Default: latest.")]
+Note = Annotated[str | None, typer.Option(help="Why, for the channel's history.")]
 Version = Annotated[int | None, typer.Option(min=1, help="A release by its number.")]
+
+
+def _where(shared: Shared, target: str | None, remote: str | None) -> dict[str, Any]:
+    return {"target": target, "remote": remote, "workspace": shared.workspace}
 
 
 @command(app, "list")
@@ -30,7 +35,7 @@ def list_releases(
     remote: Remote = None,
 ) -> int:
     """Show every release, with its channels and figures."""
-    return releases.show_all(shared.terminal, open_shelf(name, target, remote, shared.workspace), channel)
+    return shows.show_listing(shared.terminal, releases.list(name, channel=channel, **_where(shared, target, remote)))
 
 
 @command(app)
@@ -44,8 +49,8 @@ def show(
     remote: Remote = None,
 ) -> int:
     """Show which weights, data and code made a release."""
-    shelf = open_shelf(name, target, remote, shared.workspace)
-    return releases.show_one(shared.terminal, shelf, which_release(channel, version, file), file)
+    shown = releases.show(name, channel=channel, version=version, file=file, **_where(shared, target, remote))
+    return shows.show_release(shared.terminal, shown)
 
 
 @command(app)
@@ -56,11 +61,22 @@ def pull(
     target: Target = None,
     channel: Channel = None,
     version: Version = None,
+    for_app: Annotated[bool, typer.Option("--app", help="Only what an app ships, and prompts for its tests.")] = False,
     remote: Remote = None,
 ) -> int:
     """Download a release and verify it."""
-    shelf = open_shelf(name, target, remote, shared.workspace)
-    return releases.pull_one(shared.terminal, shelf, which_release(channel, version), to)
+    with shared.terminal.busy("pulling"):
+        pulled = releases.pull(
+            name,
+            to,
+            channel=channel,
+            version=version,
+            app=for_app,
+            target=target,
+            remote=remote,
+            workspace=shared.workspace,
+        )
+    return shows.show_pulled(shared.terminal, pulled)
 
 
 @command(app)
@@ -74,11 +90,22 @@ def promote(
     force: Annotated[
         bool, typer.Option("--force", help="Even if it is worse than stable by more than a margin.")
     ] = False,
+    note: Note = None,
     remote: Remote = None,
 ) -> int:
     """Verify a release, and point a channel to it."""
-    shelf = open_shelf(name, target, remote, shared.workspace)
-    return releases.promote_one(shared.terminal, shelf, which_release(origin, version), channel, force)
+    moved = releases.promote(
+        name,
+        channel=channel,
+        version=version,
+        origin=origin,
+        force=force,
+        note=note,
+        target=target,
+        remote=remote,
+        workspace=shared.workspace,
+    )
+    return shows.show_move(shared.terminal, moved)
 
 
 @command(app)
@@ -88,11 +115,27 @@ def rollback(
     target: Target = None,
     channel: Annotated[str | None, typer.Option(help="Default: stable if there is one, or else latest.")] = None,
     version: Annotated[int | None, typer.Option(min=1, help="Default: where the channel was before.")] = None,
+    note: Note = None,
     remote: Remote = None,
 ) -> int:
     """Point a channel back to an earlier release."""
-    shelf = open_shelf(name, target, remote, shared.workspace)
-    return releases.roll_one_back(shared.terminal, shelf, channel, version)
+    moved = releases.rollback(name, channel=channel, version=version, note=note, **_where(shared, target, remote))
+    return shows.show_move(shared.terminal, moved)
+
+
+@command(app)
+def history(
+    shared: Shared,
+    name: Name,
+    target: Target = None,
+    channel: Annotated[str | None, typer.Option(help="Default: all.")] = None,
+    remote: Remote = None,
+) -> int:
+    """Show who moved each channel, when and why."""
+    return shows.show_history(
+        shared.terminal,
+        releases.history(name, channel=channel, **_where(shared, target, remote)),
+    )
 
 
 @command(app)
@@ -105,8 +148,9 @@ def verify(
     remote: Remote = None,
 ) -> int:
     """Read every object, and name those that are missing or altered."""
-    shelf = open_shelf(name, target, remote, shared.workspace)
-    return releases.verify_all(shared.terminal, shelf, which_release(channel, version) if channel or version else None)
+    with shared.terminal.busy("reading"):
+        found = releases.verify(name, channel=channel, version=version, **_where(shared, target, remote))
+    return shows.show_verification(shared.terminal, found)
 
 
 @command(app)
@@ -120,5 +164,7 @@ def diff(
     remote: Remote = None,
 ) -> int:
     """Show what differs between two releases."""
-    shelf = open_shelf(name, target, remote, shared.workspace)
-    return releases.compare(shared.terminal, shelf, old or channel, new)
+    return shows.show_comparison(
+        shared.terminal,
+        releases.diff(name, old or channel, new, **_where(shared, target, remote)),
+    )

@@ -2,20 +2,21 @@
 
 import contextlib
 import os
-import traceback
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from pteline.addresses import folder_for
+from pteline.api.arguments import is_an_experiment
+from pteline.api.exporting import run_export
 from pteline.cache.slots import available_cores
 from pteline.cache.step import STAGES
-from pteline.cli.interrupts import INTERRUPTED, end_soon_after_an_interrupt
+from pteline.cli.interrupts import end_soon_after_an_interrupt
 from pteline.cli.terminal import Bars, Terminal, size
 from pteline.config import Config
 from pteline.deferred import deferred_imports
 from pteline.device.tables import speed_table
-from pteline.flows.launch import launch
+from pteline.pipeline.dvc_keys import leave_unpublished
 from pteline.pipeline.dvc_outputs import check_replaceable, write_outputs
 from pteline.pipeline.execution import Event, Execution, executing
 from pteline.pipeline.planning import check_room
@@ -23,16 +24,15 @@ from pteline.pipeline.recording import is_to_record, record
 from pteline.pipeline.summary import Summary, TargetSummary, exit_code, summarize
 from pteline.request.resolving import Request, prepare
 from pteline.stages.in_order import run_in_order
+from pteline.store.entries import LATEST
 from pteline.store.workspace import Workspace
 
 with deferred_imports():
     from pteline.flows.dispatch import dispatch
-    from pteline.flows.export import export
 
 
 def checked_request(terminal: Terminal, config: Config, targets: list[str] | None, workspace: Path) -> Request:
-    with terminal.progress() as bars:
-        bars.show(f"fetching and checking {config.model.source}")
+    with terminal.busy(f"fetching and checking {config.model.source}"):
         return prepare(config, Workspace(workspace), targets or [])
 
 
@@ -41,16 +41,7 @@ def run_flow(terminal: Terminal, request: Request, jobs: int | None) -> tuple[Su
     check_room(request)
     with following(terminal, request, jobs or available_cores()) as execution:
         terminal.divert_noise(execution.logs / "pteline.log")
-        try:
-            if request.buildable:
-                launch(export, execution)
-                if execution.ended_tasks is None:
-                    raise INTERRUPTED
-        except Exception as error:
-            with contextlib.suppress(OSError):
-                traceback.print_exc()
-            execution.fail_unfinished(error)
-        summary = summarize(execution)
+        summary = run_export(execution)
     _show(terminal, summary, STAGES)
     return summary, exit_code(execution)
 
@@ -68,6 +59,8 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
         # The figures and the report of a rejected file are worth keeping.
         if out and (not execution.failures or (stage == "validate" and exit_code(execution) == 3)):
             write_outputs(execution, summary, stage, out)
+    if stage == "publish" and is_an_experiment():
+        leave_unpublished(request)
     terminal.document(summary)
     _show(terminal, summary, (stage,))
     return exit_code(execution)
@@ -76,7 +69,7 @@ def run_stage(terminal: Terminal, request: Request, stage: str, out: Path | None
 @contextlib.contextmanager
 def following(terminal: Terminal, request: Request, jobs: int) -> Iterator[Execution]:
     end_soon_after_an_interrupt(terminal)
-    warnings = [*request.skip_warnings, *(each for target in request.targets for each in request.warnings(target))]
+    warnings = [each for t in request.targets for each in (*request.local_warnings(t), *request.warnings(t))]
     for warning in () if terminal.as_json else dict.fromkeys(warnings):
         terminal.note(f"warning: {warning}", "yellow")  # while stopping still saves the time
     with terminal.progress() as bars, executing(request, jobs, partial(_follow, terminal, bars), dispatch) as execution:
@@ -98,10 +91,9 @@ def _follow(terminal: Terminal, bars: Bars, event: Event) -> None:
 def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None:
     for name, target in summary.targets.items():
         style = {"rejected": "bold red", "failed": "bold red"}.get(target.status, "bold green")
-        terminal.say(
-            f"{summary.name}, {name}: {target.status}" + (f" as version {target.version}" if target.version else ""),
-            style,
-        )
+        version = f" as version {target.version}" * bool(target.version)
+        channel = f", on the channel {target.channel}" * (target.channel not in (None, LATEST))
+        terminal.say(f"{summary.name}, {name}: {target.status}{version}{channel}", style)
         terminal.table(["", ""], [(stage, _describe_stage(target, stage)) for stage in stages])
         if metrics := target.metrics:
             terminal.say(
@@ -110,6 +102,10 @@ def _show(terminal: Terminal, summary: Summary, stages: tuple[str, ...]) -> None
                 f"{', in simulation' if metrics.simulated else ''}"
                 + ("" if target.device and target.device.speeds else "; not run on a device")
             )
+            if metrics.pass_rate is not None:
+                terminal.say(f"  pass rate {metrics.pass_rate:.1%} ({metrics.float_pass_rate:.1%} in float)")
+            for task, figures in metrics.tasks.items():
+                terminal.say(f"  {task}: {', '.join(f'{key} {value:.4g}' for key, value in figures.items())}")
         if target.what_ran:
             terminal.say(f"  {target.what_ran}")
         if target.tuning and target.tuning.best:

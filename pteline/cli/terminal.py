@@ -75,6 +75,12 @@ class Terminal:
         with bars if self._err.is_terminal else contextlib.nullcontext():
             yield Bars(bars, None if self._err.is_terminal or self.as_json else self.note)
 
+    @contextlib.contextmanager
+    def busy(self, label: str) -> Iterator[None]:
+        with self.progress() as bars:
+            bars.show(label)
+            yield
+
 
 class Bars:
     """One bar for each piece of work in hand. Where bars cannot be drawn, as in a log, `note` gets a line a minute."""

@@ -44,27 +44,31 @@ def rendered(sample: Sample, tokenizer: Tokenizer) -> str:
         raise InputError(f"{sample.place}: {error}") from None
 
 
-def survey(data: Data, tokenizer: Tokenizer) -> Survey:
+def survey(data: Data, tokenizer: Tokenizer, fewest_tokens: int = FEWEST_TOKENS) -> Survey:
     """Fill the chat template with every conversation, so that one it rejects stops the run before the long work."""
     samples = data.text.samples
     texts = [rendered(passage, tokenizer) for passage in passages_of(samples)]
     length = sum(map(len, texts))
     counted = spread(texts, max(1, len(texts) * _COUNTED_CHARACTERS // length))
     tokens = sum(len(tokenizer.encode(text)) for text in counted) * length // sum(map(len, counted))
-    if tokens < FEWEST_TOKENS:
+    if tokens < fewest_tokens:
         raise InputError(f"{data.text.origin}: {too_short(tokens)}")
-    chats = [sample for sample in samples if isinstance(sample, Chat)]
-    keys = {key for chat in chats for turn in chat.messages for key in _OPTIONAL_KEYS if turn.get(key)}
-    keys |= {"tools" for chat in chats if chat.tools}
-    ignored = [key for key in sorted(keys) if not re.search(_OPTIONAL_KEYS[key], tokenizer.chat_template or "")]
     first = Chat(messages=data.media[0].messages, place=data.media[0].place) if data.media else samples[0]
     return Survey(
         files=data.files,
         rows=data.rows,
         tokens=tokens,
-        skipped=data.skipped + [f"`{key}`, which this model's chat template does not write" for key in ignored],
+        skipped=data.skipped + unwritten([sample for sample in samples if isinstance(sample, Chat)], tokenizer),
         first_sample=rendered(first, tokenizer)[:_SHOWN_CHARACTERS],
     )
+
+
+def unwritten(chats: list[Chat], tokenizer: Tokenizer) -> list[str]:
+    """Return the parts of these conversations that the chat template ignores, in words."""
+    keys = {key for chat in chats for turn in chat.messages for key in _OPTIONAL_KEYS if turn.get(key)}
+    keys |= {"tools" for chat in chats if chat.tools}
+    ignored = [key for key in sorted(keys) if not re.search(_OPTIONAL_KEYS[key], tokenizer.chat_template or "")]
+    return [f"`{key}`, which this model's chat template does not write" for key in ignored]
 
 
 def too_short(count: int) -> str:

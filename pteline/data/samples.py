@@ -28,6 +28,16 @@ class TextSource(Record):
     origin: str
     samples: list[Sample]
     digest: str  # of the samples, so that the format, line ends and byte-order marks do not count
+    is_built_in: bool = False
+
+    @property
+    def conversations(self) -> list[Chat]:
+        """The built-in ones count as text, since that corpus is a yardstick that every release shares."""
+        return [] if self.is_built_in else [sample for sample in self.samples if isinstance(sample, Chat)]
+
+    @property
+    def texts(self) -> list[Sample]:
+        return self.samples if self.is_built_in else [sample for sample in self.samples if isinstance(sample, str)]
 
 
 @dataclass(frozen=True)
@@ -44,9 +54,13 @@ def text_source(locations: Sequence[str], purpose: Purpose) -> TextSource:
 
 
 def read_data(
-    locations: Sequence[str], purpose: Purpose, columns: Columns | None = None, medium: Medium | None = None
+    locations: Sequence[str],
+    purpose: Purpose,
+    columns: Columns | None = None,
+    medium: Medium | None = None,
+    key: str = "data",
 ) -> Data:
-    columns = columns if locations else None
+    columns, is_built_in = columns if locations else None, not locations
     locations = locations or [str(Path(str(resources.files("pteline.data"))) / "corpus" / f"{purpose}.jsonl")]
     rows, names, skipped = list[Sample | MediaSample](), list[str](), list[str]()
     for location in locations:
@@ -66,11 +80,14 @@ def read_data(
             left_out += reading.skipped
         if not any(samples.values()):
             why = f" It skipped {left_out[0]}." if left_out else ""
-            raise InputError(f"{location} holds no text.{why} Fill it, or remove it from {purpose}.data.")
+            raise InputError(f"{location} holds no text.{why} Fill it, or remove it from {purpose}.{key}.")
         rows += [_located(row, file.name) for file in files for row in samples[file]]
         names, skipped = names + [file.name for file in files], skipped + left_out
     texts = [row for row in rows if not isinstance(row, MediaSample)]
-    text = TextSource(origin=", ".join(locations), samples=texts, digest=value_digest(list(map(_content, texts))))
+    # Releases that cut conversations into windows have no such mark, and their scores do not compare.
+    mark = [0] * (not is_built_in and any(isinstance(row, Chat) for row in texts))
+    digest = value_digest([*map(_content, texts), *mark])
+    text = TextSource(origin=", ".join(locations), samples=texts, digest=digest, is_built_in=is_built_in)
     media = [row for row in rows if isinstance(row, MediaSample)]
     return Data(text if texts else text_source([], purpose), media, names, len(rows), skipped)
 

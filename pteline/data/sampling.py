@@ -53,6 +53,26 @@ def spread(items: list[T], count: int) -> list[T]:
     return items if count >= len(items) else [items[index * len(items) // count] for index in range(count)]
 
 
+def spread_within(items: list[T], cost: Callable[[T], int], budget: int) -> list[T]:
+    """Return as many as the budget allows, and at least one."""
+    count = min(len(items), len(items) * budget // max(1, sum(map(cost, items))))
+    while count > 1 and sum(map(cost, spread(items, count))) > budget:
+        count -= 1
+    return spread(items, max(1, count))
+
+
+def batches(lengths: list[int], most: int) -> list[slice]:
+    """Return runs of sequences that have up to `most` tokens once they are padded, or are a single one."""
+    found = [slice(0, 1)] if lengths else []
+    for stop in range(2, len(lengths) + 1):
+        start = found[-1].start
+        if (stop - start) * max(lengths[start:stop]) <= most:
+            found[-1] = slice(start, stop)
+        else:
+            found.append(slice(stop - 1, stop))
+    return found
+
+
 def thinned(
     lots: Iterable[Lot], parse: Callable[[Lot], list[Sample | MediaSample]], reading: FileReading
 ) -> list[Sample | MediaSample]:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from torch import Tensor
 
+from pteline.evaluation.answers import FloatAnswer
 from pteline.evaluation.checks import tensors_match
 from pteline.evaluation.exams import MediaExam, TextExam
+from pteline.evaluation.greedy import Answering, in_batches
 from pteline.evaluation.logits import GraphLogits, Logits, RecordedLogits
 from pteline.evaluation.measurements import Answer, Check, Excess, FileRun, Score
 from pteline.evaluation.metrics import Window, difference, sqnr_db
@@ -79,6 +81,12 @@ class Bench(ABC):
         assert self.files.encoder is not None
         model = QuantizedModel(self.files.encoder)
         return encoded(RoundingOperators(model) if rounds else TorchOperators(model), inputs)
+
+    def sample_answers(self, answering: Answering, floats: list[FloatAnswer]) -> list[Answer]:
+        tokenizer, prompts = self.checkpoint.tokenizer(), [each.question.tokens for each in floats]
+        counts = [min(self.exam.float_answers.most_tokens, self.exam.context - len(prompt)) for prompt in prompts]
+        found = zip(floats, in_batches(answering, self.checkpoint.spec, prompts, counts), counts, strict=True)
+        return [Answer.to(each.question, tokenizer, ours, each.tokens[:most], most) for each, ours, most in found]
 
     def parity_check(self, parity: Parity, name: str, where: str, windows: Sequence[Window], actual: Tensor) -> Check:
         last, simulated = max(window.scored[-1] for window in windows), self.simulated(*windows)

@@ -83,7 +83,7 @@ def _text_of(checkpoint: Checkpoint, reference: Path, length: int) -> list[int]:
     Other text fills any gap between them. At the end it must not repeat, or the model would only copy.
     """
     tokenizer, story = checkpoint.tokenizer(), FloatAnswers.read(reference / ANSWERS_FILE).answers[STORY_PROMPT]
-    opening, prefix = (story.prompt_tokens + story.tokens)[: length // 4], len(tokenizer.text_prefix)
+    opening, prefix = (story.question.tokens + story.tokens)[: length // 4], len(tokenizer.text_prefix)
     text = [token for window in Windows.read(reference / WINDOWS_FILE).windows[::-1] for token in window[prefix:]]
     if (gap := length - len(opening) - len(text)) > 0:
         other = token_windows(text_source([], "calibration").samples, tokenizer, length, length)

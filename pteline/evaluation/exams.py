@@ -15,7 +15,7 @@ from pteline.media.attachments import normalized
 from pteline.model.reader import Checkpoint
 from pteline.quant.media_tensors import INPUTS, ROWS, media_tensor
 from pteline.quant.methods.quarot import rotation_matrix
-from pteline.quant.windows import MEDIA_WINDOWS_FILE, MediaWindows
+from pteline.quant.windows import MEDIA_WINDOWS_FILE, WINDOWS_FILE, MediaWindows, Windows
 
 
 class TextExam:
@@ -25,13 +25,26 @@ class TextExam:
         self.checkpoint, self.reference, self.whole = checkpoint, reference, WholeContext.read(context)
         self.float_answers = FloatAnswers.read(reference / ANSWERS_FILE)
         (tokens, states), self.context = read_reference(reference), len(self.whole.tokens) - 1
-        self.text = [Window.second_half(window) for window in tokens]
+        scored = Windows.read(reference / WINDOWS_FILE).scored
+        self.opens_with_text, self.expected = 0 not in scored, ReferenceLogits(checkpoint)
         # Attention is causal, so a window that is cut to the context still has its reference.
-        self.fitting_text = [Window.second_half(window[: self.context]) for window in tokens]
-        self.expected = ReferenceLogits(checkpoint)
-        self.expected.keep(
-            [*self.text, *self.fitting_text, self.whole.window([0])], [*states, *states, self.whole.states]
-        )
+        cut = [window[: self.context] for window in tokens]
+        for windows in (tokens, cut):
+            self.expected.keep(map(Window.second_half, windows), states)
+        self.expected.keep([self.whole.window([0])], [self.whole.states])
+
+        fitting = {n: [at for at in positions if at < self.context - 1] for n, positions in scored.items()}
+        chats = [Window.at(cut[number], positions) for number, positions in fitting.items() if positions]
+        texts = [number for number in range(len(tokens)) if number not in scored]
+        self.text = [Window.second_half(tokens[number]) for number in texts] + chats
+        self.fitting_text = [Window.second_half(cut[number]) for number in texts] + chats
+        self.warnings = [
+            f"In {len(scored) - len(chats)} of the {len(scored)} validation conversations the assistant's first turn "
+            f"lies past the context of {self.context} tokens, so "
+            f"{'they are not scored' if self.text else 'their prompts are scored instead'}. Raise max_seq_len."
+        ] * (len(chats) < len(scored))
+        if not self.text:
+            self.text = self.fitting_text = list(map(Window.second_half, cut))
 
 
 class MediaExam:

@@ -1,5 +1,6 @@
 """From measurements to a verdict that names the first rung that fails, and the stage at fault."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from pydantic import computed_field
@@ -8,8 +9,9 @@ from pteline.checkpoint.medium import NOUNS
 from pteline.device.options import DeviceGates
 from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
-from pteline.evaluation.checks import MAX_LOGIT_ERROR, at_most, logit_limit, logits_match
+from pteline.evaluation.checks import MAX_LOGIT_ERROR, at_least, at_most, logit_limit, logits_match
 from pteline.evaluation.device_rung import device_rung, device_warnings
+from pteline.evaluation.examples import Graded
 from pteline.evaluation.measurements import (
     TWIN,
     Check,
@@ -19,19 +21,19 @@ from pteline.evaluation.measurements import (
     MediaMeasurements,
     Rung,
     Score,
-    Unit,
 )
+from pteline.evaluation.task_rung import task_rung, ungated
+from pteline.evaluation.task_sets import TaskGate
 from pteline.quant.recipe import Gates
 from pteline.records import Stored
-from pteline.store.bundle import MODEL_FILE
-from pteline.store.margins import Baseline
+from pteline.store.bundle import MODEL_FILE, TaskScore
+from pteline.store.margins import Baseline, Standing
 
 VERDICT_FILE = "validation.json"
 
 _HARMLESS_OVERLAP = 0.1  # a chat template repeats itself
 _CONTEXT_END_MARGIN = 2  # times max_kl: it is measured on about 100 positions
 
-_UNITS: dict[str, Unit] = {"kl": "kl", "perplexity": "perplexity"}
 _ADVICE = {
     "checkpoint": "pteline computes something else than transformers does for this model; please report it.",
     "quantize": "Use a recipe with more bits, calibrate on your own text, or raise the limit if you accept the loss.",
@@ -39,6 +41,8 @@ _ADVICE = {
     "lower": "The file does not compute what was quantized. Run `pteline doctor`, and please report it.",
     "size": "The compiler added more than was allowed for. Lower max_size_mb, or give the chosen recipe.yaml instead.",
     "stable": "It is held back. Look at what changed, or raise that margin if you accept the loss.",
+    "examples": "The report shows each example that failed.",
+    "tasks": "Look at that, or move the limit if you accept this score.",
     "device": "The host runs the file, so look first at what this device lacks.",
     "speed": "Try `pteline tune` or fewer bits, or move the limit if you accept this speed.",
     "lab": "The model is not at fault. Repair the lab, and run again.",
@@ -58,6 +62,8 @@ class Verdict(Stored):
     device: DeviceResult | None = None
     tuning: Tuning | None = None
     runs: list[FileRun] = []
+    tasks: list[TaskScore] = []
+    examples: list[Graded] = []
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -76,14 +82,17 @@ def judge(
     tuning: Tuning | None = None,
     encoder_max_kl: float | None = None,
     shared_media: int = 0,
+    validation_text: str = "",
+    tasks: Sequence[TaskScore] = (),
+    task_gates: Mapping[str, TaskGate] = {},
 ) -> Verdict:
     device_gates = device_gates or DeviceGates()
-    beside_stable = [
-        at_most(
-            limit.key, limit.what, getattr(measured.quality, limit.figure), limit.most, _UNITS[limit.figure], "stable"
-        )
-        for limit in (stable.limits() if stable else [])
+    standing = Standing(**measured.quality.model_dump(), validation_text=validation_text, tasks=tasks)
+    margins = [
+        (at_least if each.is_floor else at_most)(each.key, each.what, each.value, each.bound, each.unit, "stable")
+        for each in (stable.limits(standing) if stable else [])
     ]
+    beside_stable, on_tasks = ([each for each in margins if (each.unit == "score") == kind] for kind in (False, True))
     checks = measured.build_checks
     if max_bytes:
         size = measured.program.size_bytes / 1e6
@@ -98,6 +107,7 @@ def judge(
         _rung("float", "our float graph", measured.float_graph, parity),
         *_text_rungs(measured, gates, checks, on_text),
         *(_media_rungs(media, gates, encoder_max_kl, bool(measured.host), beside_stable) if media else []),
+        *([task_rung(standing.tasks, task_gates, on_tasks, bool(measured.host))] if tasks else []),
         device_rung(device, device_gates),
     ]
     failures = ((rung, check) for rung in rungs for check in rung.checks if not check.passed)
@@ -118,8 +128,7 @@ def judge(
             f"{shared_media} of the validation {NOUNS[media.medium]}s are in the calibration data too, so the scores "
             "are better than others would give. Validate on ones that calibration never saw."
         )
-    if stable and not stable.is_comparable:
-        warnings.append(f"Stable, version {stable.version}, was validated on other text, so no margin was applied.")
+    warnings += ungated(standing.tasks, task_gates) + (stable.gaps(standing) if stable else [])
     if logit_limit(measured.float32_error) > MAX_LOGIT_ERROR:
         warnings.append(
             f"In float32, transformers' own logits for this model are up to {measured.float32_error:.2g} from those in "
@@ -136,6 +145,7 @@ def judge(
         warnings=warnings,
         device=device,
         tuning=tuning,
+        tasks=tasks,
         runs=_with_device(measured.runs, device),
     )
 

@@ -10,6 +10,7 @@ from pteline.checkpoint.tokenizer_files import TOKENIZER_FILE
 from pteline.evaluation.bench import Bench, Files, Findings, MediaFindings
 from pteline.evaluation.checks import MAX_LOGIT_ERROR, at_most, no_problems
 from pteline.evaluation.exams import MediaExam, TextExam
+from pteline.evaluation.greedy import session_answers
 from pteline.evaluation.logits import RecordedLogits, compare
 from pteline.evaluation.measurements import Answer, Check, FileRun
 from pteline.evaluation.metrics import Window, difference, session_logits
@@ -95,12 +96,8 @@ class HostBench(Bench):
             )
             tie = parity.near_tie(parity_kl, is_exact=self.exact is self.session)
             checks.append(text_runner_check(self.checkpoint, self.files.path, tokenizer, self.session, prompt, tie))
-        floats = exam.float_answers
-        answers = [
-            self._answer(prompt, theirs.prompt_tokens, theirs.tokens, floats.most_tokens)
-            for prompt, theirs in floats.answers.items()
-            if len(theirs.prompt_tokens) < exam.context
-        ]
+        answering = partial(session_answers, self.session, self.checkpoint.tokenizer())
+        answers = self.sample_answers(answering, exam.float_answers.fitting(exam.context - 1))
         return Findings(simulated, ran, score, parity_kl, checks, [FileRun.of(self.files.path, ran_on)], answers)
 
     def examine_media(self, exam: MediaExam) -> MediaFindings:

@@ -54,7 +54,7 @@ def climb(
         media=(on_media := media and _climb_on_media(file, MediaExam(exam, media, rotation_seed))),
         answers=(on_media.answers if on_media else []) + found.answers,
         notes=found.notes,
-        warnings=found.warnings,
+        warnings=exam.warnings + found.warnings,
     ).write(out / MEASUREMENTS_FILE)
 
 
@@ -63,7 +63,8 @@ def _context_excess(file: Bench, found: Findings) -> Excess | None:
     exam, first = file.exam, found.simulated_text[0]
     places = dict(zip(exam.whole.places_of(first), first.scored, strict=False))
     known = set(found.ran.positions(exam.whole.window([0]))) if found.score else places
-    if not (both := [place for place in places if place in known]):
+    # A conversation always stands at the start of the context, so it says nothing about the end.
+    if not exam.opens_with_text or not (both := [place for place in places if place in known]):
         return None
     scored: Logits = found.ran if found.score else file.simulated
     windows = exam.whole.window(both), Window.at(first.tokens, map(places.__getitem__, both))

@@ -29,6 +29,10 @@ class Logits:
     def head(self, state: Any, positions: list[int]) -> Tensor:
         raise NotImplementedError
 
+    def following(self, pieces: list[list[int]], pasts: list[dict[str, Any]]) -> list[Tensor]:
+        """Return the logits after each piece of text. Its past starts empty, and keeps the pieces before it."""
+        raise NotImplementedError
+
     def keep(self, windows: Iterable[Window], states: Iterable[Any]) -> None:
         self._states |= zip((window.fed for window in windows), states, strict=True)
 

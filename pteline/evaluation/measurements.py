@@ -4,16 +4,21 @@ from pathlib import Path
 from typing import Literal
 
 from pteline.checkpoint.medium import Medium
+from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.deferred import Function
+from pteline.evaluation.answers import Question
 from pteline.files import file_digest
 from pteline.records import Record, Stored
 from pteline.runtime.program import ProgramSummary
+from pteline.store.bundle import MODEL_FILE
 
 MEASUREMENTS_FILE = "measurements.json"
 FLOAT_PARITY_FILE = "float_parity.json"
 TWIN = "twin"
 
-Unit = Literal["kl", "logits", "nats", "dB", "ratio", "perplexity", "count", "MB", "ms", "tokens/s", "features"]
+Unit = Literal[
+    "kl", "logits", "nats", "dB", "ratio", "perplexity", "count", "MB", "ms", "tokens/s", "features", "score"
+]
 
 
 class Score(Record):
@@ -60,10 +65,15 @@ class Simulation(Record):
 
 
 class Subject(Record):
-    """What `eval` scores."""
+    """What tasks and `eval` score."""
 
     model: Path
     simulation: Simulation | None = None
+
+    @classmethod
+    def of(cls, folder: Path, simulation: Function | None, quantized: Path, context: int) -> "Subject":
+        simulated = Simulation(function=simulation, quantized=quantized, context=context) if simulation else None
+        return cls(model=folder / MODEL_FILE, simulation=simulated)
 
 
 class Check(Record):
@@ -116,6 +126,16 @@ class Answer(Record):
     prompt: str
     text: str
     float_text: str = ""
+    # For an answer that an app can be tested against.
+    question: Question | None = None
+    tokens: list[int] = []  # without the stop token
+    is_whole: bool = False  # it ended at a stop token
+
+    @classmethod
+    def to(cls, question: Question, tokenizer: Tokenizer, ours: list[int], theirs: list[int], most: int) -> "Answer":
+        """`most` is how many tokens the file was allowed."""
+        texts = {"text": tokenizer.decode(ours), "float_text": tokenizer.decode(theirs)}
+        return cls(prompt=question.label, question=question, tokens=ours, is_whole=len(ours) < most, **texts)
 
 
 class MediaMeasurements(Stored):

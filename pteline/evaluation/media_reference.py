@@ -44,7 +44,7 @@ def gather_media(out: Path, checkpoint: Checkpoint, media: MediaSource) -> None:
     save_file(tensors, out / MEDIA_FILE)
 
     count = max(_FEWEST_ANSWER_TOKENS, answer_tokens(parameter_count(checkpoint.spec)))
-    greedy, windows = reference.answers([prompt.tokens for prompt in prompts], count), []
+    greedy, windows = reference.answers([prompt.tokens for prompt in prompts], [count] * len(prompts)), []
     for sample, prompt, given, own in zip(samples, prompts, answers, greedy, strict=True):
         question = next((m["content"] for m in reversed(sample.messages) if m["role"] == "user"), "")
         answer = given or own + tokenizer.settings.stop_ids[: len(own) < count]

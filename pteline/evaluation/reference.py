@@ -7,32 +7,34 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pteline.data.samples import TextSource
-from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswer, FloatAnswers, answer_tokens, report_prompts
+from pteline.data.sampling import batches
+from pteline.evaluation.answers import ANSWERS_FILE, FloatAnswer, FloatAnswers, answer_tokens, sample_questions
+from pteline.evaluation.greedy import in_batches
 from pteline.model.graphs import parameter_count
 from pteline.model.reader import Checkpoint
 from pteline.model.reference import reference_of
 from pteline.process.progress import report_progress
-from pteline.quant.windows import WINDOWS_FILE, Windows, token_windows
+from pteline.quant.windows import VALIDATION_TOKENS, WINDOWS_FILE, Windows, validation_windows
 
 REFERENCE_FILE = "reference.safetensors"
-_WINDOW_TOKENS = 256
-_WINDOWS_AT_ONCE = 8
 
 
 def score_reference(out: Path, checkpoint: Checkpoint, validation_text: TextSource, tokens: int) -> None:
-    length, tokenizer = min(_WINDOW_TOKENS, checkpoint.spec.longest_context), checkpoint.tokenizer()
+    spec, tokenizer, reference, states = checkpoint.spec, checkpoint.tokenizer(), reference_of(checkpoint), []
     tokenizer.write(out)  # for the stock runners
-    windows = token_windows(validation_text.samples, tokenizer, length, tokens)
-    Windows(windows=windows).write(out / WINDOWS_FILE)
-    groups, states = [windows[at : at + _WINDOWS_AT_ONCE] for at in range(0, len(windows), _WINDOWS_AT_ONCE)], []
-    reference = reference_of(checkpoint)
+    (text := validation_windows(validation_text, tokenizer, spec.longest_context, tokens)).write(out / WINDOWS_FILE)
+    groups = batches(list(map(len, text.windows)), VALIDATION_TOKENS)
     for number, group in enumerate(groups):
-        states += reference.states(group, partial(_report, number, len(groups)))
+        states += reference.states(text.windows[group], partial(_report, number, len(groups)))
     save_file({str(index): state for index, state in enumerate(states)}, out / REFERENCE_FILE)
-    prompts, count = report_prompts(tokenizer), answer_tokens(parameter_count(checkpoint.spec))
-    pairs = zip(prompts.items(), reference.answers(list(prompts.values()), count), strict=True)
-    answers = {prompt: FloatAnswer(prompt_tokens=asked, tokens=tokens) for (prompt, asked), tokens in pairs}
-    FloatAnswers(most_tokens=count, answers=answers).write(out / ANSWERS_FILE)
+
+    count = answer_tokens(parameter_count(spec))
+    questions = [
+        each for each in sample_questions(validation_text, tokenizer) if len(each.tokens) < spec.longest_context
+    ]
+    found = in_batches(reference.answers, spec, [each.tokens for each in questions], [count] * len(questions))
+    answers = {q.label: FloatAnswer(question=q, tokens=tokens) for q, tokens in zip(questions, found, strict=True)}
+    FloatAnswers(most_tokens=count, answers=answers, is_built_in=validation_text.is_built_in).write(out / ANSWERS_FILE)
 
 
 def read_reference(folder: Path) -> tuple[list[list[int]], list[Tensor]]:

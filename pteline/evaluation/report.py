@@ -15,15 +15,18 @@ from pteline.device.tuning import TUNING_REPORT_FILES, Tuning
 from pteline.evaluation.figures import Figures
 from pteline.evaluation.gates import Verdict
 from pteline.evaluation.plots import draw_plots, draw_tuning
+from pteline.evaluation.task_rung import task_table
 from pteline.runtime.program import grouped
 from pteline.store.bundle import MARKDOWN_REPORT_FILE, REPORT_FILE
 
-_MOST_NAMES = 12
+_MOST_NAMES, _MOST_FAILURES = 12, 100
 _FENCED_WIDTH = 64  # Prefect's UI does not wrap a block of text
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|#&~!@]|:(?=/)|(?<=www)\.", re.IGNORECASE)
 
 
-def write_reports(out: Path, title: str, verdict: Verdict, figures: Figures, facts: dict[str, str]) -> None:
+def write_reports(
+    out: Path, title: str, verdict: Verdict, figures: Figures, facts: dict[str, str], origins: dict[str, str]
+) -> None:
     measured = verdict.measurements
     content: dict[str, Any] = {
         "title": title,
@@ -31,6 +34,12 @@ def write_reports(out: Path, title: str, verdict: Verdict, figures: Figures, fac
         "measured": measured,
         "figures": figures,
         "facts": facts,
+        "origins": origins,
+        # Those that quantization broke come first.
+        "failures": sorted(
+            (each for each in verdict.examples if not each.passed), key=lambda each: not each.float_passed
+        ),
+        "most_failures": _MOST_FAILURES,
     }
     content["plots"] = {name: Markup(uri) for name, uri in draw_plots(figures, measured).items()}
     _render(out, (REPORT_FILE, MARKDOWN_REPORT_FILE), "report", content | _tuning_content(verdict.tuning))
@@ -61,7 +70,12 @@ def _render(out: Path, names: tuple[str, str], template: str, content: dict[str,
             "some": _some,
             "fenced": _fenced,
         }
-        environment.globals |= {"speed_table": speed_table, "tuning_table": tuning_table, "nouns": NOUNS}
+        environment.globals |= {
+            "speed_table": speed_table,
+            "tuning_table": tuning_table,
+            "task_table": task_table,
+            "nouns": NOUNS,
+        }
         page = environment.get_template(f"{template}{Path(name).suffix}.jinja")
         (out / name).write_text(page.render(content), encoding="utf-8")
 

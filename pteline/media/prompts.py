@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import count, islice
 
-from pteline.checkpoint.chat import Conversation, mark_of
+from pteline.checkpoint.chat import Conversation, Tools, mark_of
 from pteline.checkpoint.edge_rules import CONTENT
 from pteline.checkpoint.medium import NOUNS, Medium
 from pteline.checkpoint.tokenizer import Tokenizer
@@ -38,24 +38,33 @@ def marked(texts: list[str], files: int, medium: Medium) -> list[str]:
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, preprocessing: Preprocessing | None, raw: bool, now: datetime) -> None:
-        self._tokenizer, self._preprocessing, self._now = tokenizer, preprocessing, now
+    def __init__(
+        self, tokenizer: Tokenizer, preprocessing: Preprocessing | None, raw: bool, now: datetime, tools: Tools = None
+    ) -> None:
+        self._tokenizer, self._preprocessing, self._now, self._tools = tokenizer, preprocessing, now, tools
         self._placeholder = tokenizer.settings.placeholder
         self._is_chat = not raw and tokenizer.chat_template is not None
 
-    def turns(self, texts: list[str], attachments: Sequence[Attachment]) -> list[Prompt]:
-        """A conversation's prompts. Each but the first is what follows the model's answer to the one before."""
-        medium = self._placeholder and self._placeholder.medium
-        waiting, prompts = iter(attachments), list[Prompt]()
-        for text in marked(texts, len(attachments), medium) if medium else texts:
-            own = list(islice(waiting, text.count(mark_of(medium)) if medium else 0))
-            prompts.append(self._following(text, own) if prompts else self.opening([_said("user", text)], own))
+    def turns(self, earlier: Conversation, texts: list[str], attachments: Sequence[Attachment]) -> list[Prompt]:
+        """A conversation's prompts. Each but the first is what follows the model's answer to the one before.
+
+        The first has the `earlier` turns and the first of the user's `texts`, if there is one.
+        """
+        medium, said = self._placeholder and self._placeholder.medium, [*earlier, *(_said("user", t) for t in texts)]
+        users = [n for n, turn in enumerate(said) if turn["role"] == "user" and isinstance(turn["content"], str)]
+        if medium and users:
+            contents = marked([said[number]["content"] for number in users], len(attachments), medium)
+            for number, content in zip(users, contents, strict=True):
+                said[number] = said[number] | {"content": content}
+        waiting, prompts, first = iter(attachments), list[Prompt](), len(earlier) + 1
+        for turns in (said[:first], *([turn] for turn in said[first:])):
+            own = list(islice(waiting, sum(str(t["content"]).count(mark_of(medium)) for t in turns) if medium else 0))
+            prompts.append(self._following(turns[0]["content"], own) if prompts else self.opening(turns, own))
         return prompts
 
     def opening(self, messages: Conversation, attachments: Sequence[Attachment], ask_reply: bool = True) -> Prompt:
-        text, tokenizer = self._with_surroundings(self._text(messages, ask_reply), attachments), self._tokenizer
-        tokens = tokenizer.encode_chat(text) if self._is_chat else tokenizer.with_prefix(tokenizer.encode(text))
-        return Prompt(self._numbered(tokens), attachments)
+        text = self._with_surroundings(self._text(messages, ask_reply), attachments)
+        return Prompt(self._numbered(self._tokenizer.encode_opening(text, not self._is_chat)), attachments)
 
     def _following(self, text: str, attachments: Sequence[Attachment]) -> Prompt:
         earlier = [_said("user", "a"), _said("assistant", CONTENT)]
@@ -67,10 +76,13 @@ class Prompter:
         return Prompt(self._numbered(tokens), attachments)
 
     def _text(self, messages: Conversation, ask_reply: bool) -> str:
-        if self._is_chat:
-            return self._tokenizer.render_chat(messages, ask_reply=ask_reply, now=self._now)
-        text = "".join(message["content"] for message in messages)
-        return text.replace(mark_of(self._placeholder.medium), self._placeholder.text) if self._placeholder else text
+        text, placeholder = (
+            self._tokenizer.prompt_text(messages, not self._is_chat, self._now, self._tools, ask_reply),
+            self._placeholder,
+        )
+        return (
+            text.replace(mark_of(placeholder.medium), placeholder.text) if placeholder and not self._is_chat else text
+        )
 
     def _with_surroundings(self, text: str, attachments: Sequence[Attachment]) -> str:
         if not (placeholder := self._placeholder):

@@ -10,7 +10,7 @@ from pteline.checkpoint.frontend import FRONTEND_FILES, Frontend, FrontendSource
 from pteline.checkpoint.layout import CONFIG_FILE, Layout, locate, tokenizer_in
 from pteline.checkpoint.meta import read_meta
 from pteline.checkpoint.names import THEIR_EMBEDDING, THEIR_HEAD
-from pteline.checkpoint.source import ModelSource
+from pteline.checkpoint.source import ModelSource, hub_origin
 from pteline.checkpoint.stored import LowRank, StoredTensor, TensorPiece
 from pteline.checkpoint.tensor_files import TensorEntry
 from pteline.checkpoint.tensor_index import DECODER, SPARE_HEAD, FoundTensor, checked, find_tensors
@@ -33,6 +33,8 @@ from pteline.records import Record, UnlessNone
 if TYPE_CHECKING:
     from torch import Tensor
 
+ADAPTER_PREFIX = "adapter/"
+
 
 class MediaSetup(Record):
     preprocessing: Preprocessing
@@ -49,6 +51,8 @@ class Checkpoint(Record):
     frontend: Frontend
     media: Annotated[MediaSetup | None, UnlessNone] = None
     warnings: list[str] = []
+    adapter: Path | None = None  # its folder
+    base: Path | None = None  # the folder of the weights that an adapter changes
 
     @cached_property
     def digest(self) -> str:
@@ -63,8 +67,12 @@ class Checkpoint(Record):
 
     @property
     def hub_commit(self) -> str | None:
-        """The hub's cache names a snapshot's folder after its commit."""
-        return self.folder.name if self.folder.parent.name == "snapshots" else None
+        return hub_origin(self.folder)[1]
+
+    @property
+    def adapter_files(self) -> dict[str, str]:
+        """Return the digests of those in the adapter's own folder."""
+        return {name: digest for name, digest in self.files.items() if name.startswith(ADAPTER_PREFIX)}
 
     def their_weights(self) -> Weights:
         """Return them as transformers would hold them, with any adapter merged."""
@@ -153,6 +161,8 @@ def read_checkpoint(
         tensors=tensors,
         frontend=frontend,
         media=media,
+        adapter=layout.adapter,
+        base=layout.weights.parent if layout.adapter else None,
         warnings=[*layout.warnings, *warnings, *frontend.warnings],
     )
 
@@ -230,7 +240,7 @@ class _Names:
         self._prefixes: dict[Path | None, str] = {
             layout.config and layout.config.parent: "params/",
             layout.tokenizer.parent: "tokenizer/",
-            layout.adapter: "adapter/",
+            layout.adapter: ADAPTER_PREFIX,
             layout.weights.parent: "",
         }
         self.paths: dict[str, Path] = {}

@@ -49,15 +49,15 @@ class StreamedReference:
         return softcap(logits, spec.final_logit_softcapping) if spec.final_logit_softcapping else logits
 
     @torch.no_grad()
-    def answers(self, prompts: list[list[int]], count: int, stop_texts: Sequence[str] = ()) -> list[list[int]]:
-        """Return up to `count` greedy tokens for each prompt, without the stop token."""
+    def answers(self, prompts: list[list[int]], counts: list[int], stop_texts: Sequence[str] = ()) -> list[list[int]]:
+        """Return up to its count of greedy tokens for each prompt, without the stop token."""
         model, tokenizer = self._model(), self._checkpoint.tokenizer()
         # They go together, since each step reads every weight.
         longest, cache = max(map(len, prompts)), None
         tokens = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
         mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         answers, unfinished = [list[int]() for _ in prompts], set(range(len(prompts)))
-        for _ in range(count):
+        for _ in range(max(counts)):
             x, positions = self._embedded(model, tokens), (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             step = model(
                 inputs_embeds=x, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
@@ -67,6 +67,7 @@ class StreamedReference:
             for row in sorted(unfinished):
                 has_ended = int(tokens[row]) in tokenizer.settings.stop_ids
                 answers[row] += [] if has_ended else [int(tokens[row])]
+                has_ended |= len(answers[row]) == counts[row]
                 if has_ended or any(text in tokenizer.decode(answers[row]) for text in stop_texts):
                     unfinished.remove(row)
             if not unfinished:

@@ -20,6 +20,7 @@ from pteline.request.dvc_project import KEYS_FOLDER
 FINGERPRINT_FILE = "fingerprint.json"
 METRICS_FILE = "metrics.json"
 PLOTS_FOLDER = "plots"
+_PLACEHOLDER = ".gitkeep"
 _MARKER_FILE = "pteline-stage.json"
 _PLOTS = {"error": {"block", "error"}, "bytes": {"block", "mb"}, "size": {"mb", "estimated_kl"}}  # with their columns
 
@@ -29,13 +30,15 @@ def check_replaceable(out: Path, stages: Sequence[str]) -> None:
     places = [out / stage for stage in stages] + [out / FINGERPRINT_FILE] * ("calibrate" in stages)
     places += [out / KEYS_FOLDER] * (not stages or "calibrate" in stages)
     places += [out / METRICS_FILE, *(out / PLOTS_FOLDER / plot for plot in _PLOTS)] * ("validate" in stages)
-    for place in places:
+    for place in (place for place in places if not (place.is_symlink() and place.name == "publish")):
         if foreign := next(_foreign_files(place), None):
             raise InputError(f"{foreign} is in the way: pteline did not put it there. Move it, or use another --out.")
 
 
 def _foreign_files(place: Path) -> Iterator[Path]:
-    files = [path for path in (place, *place.rglob("*")) if path.is_file() and path.name != ".DS_Store"]
+    files = [
+        path for path in (place, *place.rglob("*")) if path.is_file() and path.name not in (".DS_Store", _PLACEHOLDER)
+    ]
     if marker := _content(place / _MARKER_FILE):
         listed = marker.get("files")  # the first release lists none
         return (path for path in files if listed is not None and str(path.relative_to(place)) not in listed)
@@ -73,6 +76,8 @@ def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path)
         keys = {step.label: execution.outcomes[step.label].artifact.key for step in steps}
         files = sorted([_MARKER_FILE, *(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())])
         (staged / _MARKER_FILE).write_text(_json({"format_version": 1, "keys": keys, "files": files}))
+        if (out / stage).is_symlink():  # as recording leaves it
+            (out / stage).unlink()
         move_into_place(staged, out / stage)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
@@ -80,7 +85,7 @@ def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path)
         write_atomically(out / FINGERPRINT_FILE, _json({"format_version": 1, "steps": own_keys(execution.request)}))
     if stage == "validate":
         metrics = {
-            name: t.metrics.model_dump(mode="json", exclude={"simulated"})
+            name: t.metrics.model_dump(mode="json", exclude={"simulated"}, exclude_defaults=True)
             for name, t in summary.targets.items()
             if t.metrics
         }
@@ -99,9 +104,11 @@ def _write_plots(steps: list[Step], execution: Execution, folder: Path) -> None:
             "size": [{"mb": point.size_bytes / 1e6, "estimated_kl": point.kl} for point in figures.frontier.points],
         }
         for name, rows in plots.items():
-            (folder / name).mkdir(parents=True, exist_ok=True)
             if rows:
                 write_atomically(folder / name / f"{step.target}.json", _json(rows))
+    for name in _PLOTS:
+        if not any((folder / name).glob("*")):  # git keeps no empty folder, and DVC would miss it in a clone
+            write_atomically(folder / name / _PLACEHOLDER, "")
 
 
 def _place(step: Step) -> Path:

@@ -7,6 +7,7 @@ from pteline.errors import InputError, PtelineError, UnreachableError
 from pteline.pipeline.execution import Execution
 from pteline.pipeline.summary import Summary, TargetSummary
 from pteline.records import Record
+from pteline.store.entries import LATEST
 
 Status = Literal["published", "rejected", "failed"]
 
@@ -16,6 +17,7 @@ class ReleaseEvent(Record):
 
     name: str
     target: str
+    channel: str  # that the run was to move
     status: Status
     is_news: bool = True
     details: dict[str, Any]
@@ -34,6 +36,7 @@ def events_of(execution: Execution, summary: Summary) -> list[ReleaseEvent]:
         ReleaseEvent(
             name=summary.name,
             target=name,
+            channel=request.channel,
             status=_status_of(target),
             is_news=not (was_disturbed if target.error else target.stages["publish"].cached),
             details=origin
@@ -49,7 +52,9 @@ def events_of_refusal(config: Config, targets: list[str], error: PtelineError) -
     details = {"source": config.model.source, "cause": error.kind, "message": str(error)}
     status: Status = "rejected" if is_rejection(error) else "failed"
     return [
-        ReleaseEvent(name=config.name, target=name, status=status, details=details)
+        ReleaseEvent(
+            name=config.name, target=name, channel=config.publish.channel or LATEST, status=status, details=details
+        )
         for name in targets or config.targets
     ]
 

@@ -6,7 +6,6 @@ from math import ceil
 from pteline.cache.slots import available_cores, machine_memory
 from pteline.cache.step import STAGES, Step
 from pteline.data.rendering import Survey
-from pteline.data.samples import Purpose
 from pteline.device.tuning import Setting
 from pteline.errors import DiskFullError
 from pteline.model.graphs import parameter_count
@@ -20,6 +19,7 @@ from pteline.request.resolving import Request, Target
 from pteline.stages import memory
 from pteline.stages.in_order import list_steps
 from pteline.store.artifacts import Artifact
+from pteline.store.bundle import AdapterOrigin
 
 _CORE_SCALING = 0.7
 _DISK_MARGIN = 20_000_000
@@ -44,6 +44,7 @@ class TargetPlan(Record):
     candidates: list[Setting]  # under `prefill_ar_len: auto`, what a device will choose from
     device: str | None
     gates: Gates
+    min_pass_rate: float | None
     effort: str
     quantize_seconds: dict[str, int]  # a rough guess for each effort
     precision: list[Precision]  # empty under max_size_mb, where quantize chooses
@@ -61,7 +62,10 @@ class Plan(Record):
     parameters: int
     layers: int
     disk_bytes: int
-    data: dict[Purpose, Survey]
+    origins: dict[str, str]  # in words
+    adapter: AdapterOrigin | None
+    channel: str
+    data: dict[str, Survey]
     targets: dict[str, TargetPlan]
 
 
@@ -73,6 +77,9 @@ def make_plan(request: Request, jobs: int | None = None) -> Plan:
         parameters=parameter_count(spec),
         layers=spec.num_hidden_layers,
         disk_bytes=_disk_bytes(reasons),
+        origins=request.origins,
+        adapter=request.inputs.adapter,
+        channel=request.channel,
         data=request.surveys,
         targets={target.name: _target_plan(request, target, reasons, jobs) for target in request.targets},
     )
@@ -165,6 +172,7 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str], job
         candidates=[candidate.setting for candidate in target.candidates],
         device=options.device and str(options.device),
         gates=target.gates,
+        min_pass_rate=target.min_pass_rate,
         effort=options.effort,
         quantize_seconds={effort: _quantize_seconds(request, target, effort) for effort in EFFORTS},
         precision=[]
@@ -178,5 +186,5 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str], job
         peak_memory_bytes=peak_bytes(request, steps, jobs),
         stages=stages,
         unavailable=target.unavailable and str(target.unavailable),
-        warnings=request.warnings(target),
+        warnings=request.warnings(target) + request.margin_warnings(target),
     )

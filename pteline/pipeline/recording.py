@@ -11,13 +11,14 @@ from pteline.pipeline.execution import Execution
 from pteline.pipeline.summary import summarize
 from pteline.request.dvc_project import record_releases, recording_root
 from pteline.store.channels import standing_version
+from pteline.store.entries import LATEST
 from pteline.store.pulling import pull
 
 
 def is_to_record(execution: Execution) -> bool:
-    return bool(recording_root(execution.request.config)) and any(
-        t.bundle for t in summarize(execution).targets.values()
-    )
+    """Only `latest` is recorded, so that a trial reaches nobody through DVC."""
+    is_wanted = execution.request.channel == LATEST and recording_root(execution.request.config)
+    return bool(is_wanted) and any(target.bundle for target in summarize(execution).targets.values())
 
 
 def record(execution: Execution) -> None:
@@ -37,7 +38,8 @@ def standing_bundles(execution: Execution) -> Iterator[dict[str, Path]]:
         for target in execution.request.targets:
             if (built := summaries[target.name]).bundle and built.version:
                 bundles[target.name] = built.bundle
-                if (version := standing_version(target.releases, built.version)) != built.version:
+                is_latest = execution.request.channel == LATEST
+                if is_latest and (version := standing_version(target.releases, built.version)) != built.version:
                     entry = target.releases.find(version)
                     bundles[target.name] = scratch / target.name / entry.folder_name
                     pull(target.releases, entry, bundles[target.name])

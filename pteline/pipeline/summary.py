@@ -6,13 +6,13 @@ from typing import Literal
 from pteline.cache.step import STAGES, Step
 from pteline.device.results import DeviceResult
 from pteline.device.tuning import Tuning
-from pteline.errors import GateError, PtelineError
+from pteline.errors import GateError, PtelineError, error_of_kind
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
 from pteline.evaluation.measurements import FileRun
 from pteline.pipeline.execution import Execution
 from pteline.records import Record
 from pteline.request.resolving import Target
-from pteline.store.bundle import MANIFEST_FILE, RECIPE_FILE, REPORT_FILE, Manifest
+from pteline.store.bundle import MANIFEST_FILE, RECIPE_FILE, REPORT_FILE, Manifest, task_figures
 from pteline.store.publishing import RECEIPT_FILE, Receipt
 
 
@@ -40,12 +40,16 @@ class Metrics(Record):
     top1: float
     size_bytes: int
     simulated: bool = False
+    pass_rate: float | None = None
+    float_pass_rate: float | None = None
+    tasks: dict[str, dict[str, float]] = {}  # each lm-eval task's metric, and the float model's as float_METRIC
 
 
 class TargetSummary(Record):
     status: Literal["published", "rejected", "failed", "done"]  # `done` is for a stage short of publish
     bundle: Path | None
     version: int | None
+    channel: str | None  # that the run moved
     remote: str | None  # where the release is, if that is not `bundle`
     report: Path | None
     recipe: Path | None  # the one that max_size_mb chose
@@ -66,6 +70,14 @@ class Summary(Record):
     targets: dict[str, TargetSummary]
     dvc_files: list[Path]
     dvc_error: Failure | None
+
+    def raise_for_status(self) -> None:
+        """Raise the error that the command's exit code stands for, if there is one."""
+        failures = [*((f"{name}: ", t.error) for name, t in self.targets.items()), ("", self.dvc_error)]
+        if errors := [error_of_kind(failure.kind, whose + failure.message) for whose, failure in failures if failure]:
+            error = type(min(errors, key=lambda error: error.exit_code))(" ".join(map(str, errors)))
+            error.summary = self
+            raise error
 
 
 def summarize(execution: Execution, *, publishing: bool = True) -> Summary:
@@ -105,18 +117,25 @@ def _summarize_target(execution: Execution, target: Target, every: list[Step]) -
     files = {name: artifact.folder / name for artifact in artifacts for name in artifact.files}
     verdict = Verdict.read(files[VERDICT_FILE]) if VERDICT_FILE in files else None
     store, warnings = target.releases, list(verdict.warnings) if verdict else execution.request.warnings(target)
-    warnings += [*execution.request.skip_warnings, *filter(None, [execution.cache_warning])]
+    warnings += [*execution.request.local_warnings(target), *filter(None, [execution.cache_warning])]
     release = Receipt.read(files[RECEIPT_FILE]) if RECEIPT_FILE in files else None
     bundle = (store.folder or files[RECEIPT_FILE].parent) / release.folder_name if release else None
     if release and not release.is_latest:
         warnings.append(
-            f"`latest` is not version {release.version}, which was rolled back, overtaken or only repaired. To move "
-            f"it there, run `pteline releases promote` with --channel latest --version {release.version}."
+            f"`{release.channel}` is not version {release.version}, which was rolled back, overtaken or only repaired. "
+            f"To move it there, run `pteline releases promote` with --channel {release.channel} --version "
+            f"{release.version}."
         )
     report = bundle / REPORT_FILE if bundle else files.get(REPORT_FILE)
     if bundle and verdict and verdict.device and _device_in(bundle) != verdict.device.model_dump(mode="json"):
         report = files[REPORT_FILE]
         warnings.append("These bytes were released before, and a release keeps its first report. The one below is new.")
+    if (
+        bundle
+        and (note := execution.request.config.publish.note)
+        and Manifest.read(bundle / MANIFEST_FILE).note != note
+    ):
+        warnings.append("These bytes were released before, and a release keeps its first note.")
     failed = next((step for step in steps if step.label in execution.failures), None)
     error = execution.failures[failed.label] if failed else target.unavailable
     rejected = isinstance(error, GateError)
@@ -125,6 +144,7 @@ def _summarize_target(execution: Execution, target: Target, every: list[Step]) -
         status="rejected" if rejected else "failed" if error else "published" if release else "done",
         bundle=bundle,
         version=release.version if release else None,
+        channel=release.channel if release and release.is_latest else None,
         remote=f"{store.location}/{release.folder_name}" if release and not store.folder else None,
         report=report,
         recipe=next((path for path in recipes if path and path.exists()), None),
@@ -161,4 +181,5 @@ def _summarize_stage(execution: Execution, steps: list[Step]) -> StageSummary:
 
 def _metrics(verdict: Verdict) -> Metrics:
     measured = verdict.measurements
-    return Metrics(**measured.quality.model_dump(), size_bytes=measured.program.size_bytes, simulated=not measured.host)
+    figures = measured.quality.model_dump() | task_figures(verdict.tasks)
+    return Metrics(**figures, size_bytes=measured.program.size_bytes, simulated=not measured.host)

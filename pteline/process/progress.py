@@ -12,13 +12,13 @@ def add_listener(listener: Listener) -> None:
 
 
 def report_progress(done: int, total: int) -> None:
-    _send({"done": done, "total": total})
+    report({"done": done, "total": total})
 
 
 def report_text(text: str) -> None:
-    _send({"text": text})
+    report({"text": text})
 
 
-def _send(message: dict[str, Any]) -> None:
+def report(message: dict[str, Any]) -> None:
     for listener in _listeners:
         listener(message)

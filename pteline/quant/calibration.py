@@ -5,6 +5,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from pteline.data.samples import TextSource
+from pteline.data.sampling import spread
 from pteline.files import link_or_copy
 from pteline.ir.streaming import inputs_of
 from pteline.model.reader import Checkpoint
@@ -23,8 +24,7 @@ from pteline.quant.windows import (
     MEDIA_WINDOWS_FILE,
     WINDOWS_FILE,
     MediaWindows,
-    Windows,
-    token_windows,
+    calibration_windows,
 )
 
 # Many short openings: a mean needs few tokens, and each first token is a chance to see an outlier.
@@ -40,15 +40,14 @@ def gather_statistics(
     media: Path | None = None,
     described: Path | None = None,
 ) -> None:
-    spec = checkpoint.spec
-    length = min(CALIBRATION_WINDOW, spec.longest_context)
-    text = Windows(windows=token_windows(calibration_text.samples, checkpoint.tokenizer(), length, tokens))
+    text = calibration_windows(calibration_text, checkpoint.tokenizer(), checkpoint.spec.longest_context, tokens)
     if media:
         samples = MediaWindows.read(media / MEDIA_WINDOWS_FILE).windows
         text = text.model_copy(update={"with_media": [sample.prompt + sample.answer for sample in samples]})
         link_or_copy(media / MEDIA_FILE, out / MEDIA_FILE)
     text.write(out / WINDOWS_FILE)
-    openings = [window[:_OPENING_TOKENS] for window in text.spread(_OPENINGS * length)]
+    with_media = [window for window in text.spread(_OPENINGS * CALIBRATION_WINDOW) if window in text.with_media]
+    openings = [window[:_OPENING_TOKENS] for window in spread(text.windows, _OPENINGS) + with_media]
     with best_device() as device:
         model = on_device(checkpoint.model(described), device, stored_rows(out))
         statistics = channel_statistics(model, inputs_of(openings, device), lambda n, of: report_progress(n, 4 * of))

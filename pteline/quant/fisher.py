@@ -5,13 +5,15 @@ The gradient is that of tokens which the model draws itself, so its second momen
 
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pteline.ir.graph import POSITIONS, Node
+from pteline.ir.graph import POSITIONS, Graph, Node
 from pteline.ir.interpreter import evaluate
 from pteline.ir.model import Model
 from pteline.ir.streaming import OnBlock, Values, run_block
@@ -21,6 +23,7 @@ from pteline.model.spec import EMBEDDING, HEAD
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_MIX
 from pteline.quant.hessian import Hessian, mirrored, plus_lower_product, share_left
 from pteline.quant.methods.yaqa import damped_outputs
+from pteline.quant.windows import CALIBRATION_WINDOW
 
 FISHER_FILE = "sensitivity.safetensors"
 # Suffixes to a part's name.
@@ -106,12 +109,11 @@ def measure_fisher(model: Model, inputs: list[Values], seed: int, on_block: OnBl
                 results[EMBEDDING_CURVATURE] = later.square().mean()
             for number, values in enumerate(torch.load(Path(folder, str(index)))):
                 values = {name: x.to(device).requires_grad_(x.is_floating_point()) for name, x in values.items()}
-                outputs = evaluate(block.nodes, values, wanted, observer)
-                given = (
-                    gradients[number] if index < count - 1 else {graph.result: drawn.gradient(outputs[graph.result])}
-                )
-                names = [name for name in given if outputs[name].requires_grad]
-                torch.autograd.backward([outputs[name] for name in names], [given[name] for name in names])
+                for piece in [values] if index < count - 1 else _pieces(graph, values):
+                    outputs = evaluate(block.nodes, piece, wanted, observer)
+                    given = gradients[number] or {graph.result: drawn.gradient(outputs[graph.result])}
+                    names = [name for name in given if outputs[name].requires_grad]
+                    torch.autograd.backward([outputs[name] for name in names], [given[name] for name in names])
                 gradients[number] = {name: x.grad for name, x in values.items() if x.grad is not None}
             if isinstance(observer.head_products, Tensor):
                 results[HEAD_INPUTS] = observer.head_products / tokens
@@ -120,6 +122,15 @@ def measure_fisher(model: Model, inputs: list[Values], seed: int, on_block: OnBl
     seen = drawn.variances / tokens
     results[FREQUENCIES] = torch.lerp(seen, seen.mean(), _UNSEEN_SHARE)
     return {name: tensor.cpu() for name, tensor in results.items()}
+
+
+def _pieces(graph: Graph, values: Values) -> Iterator[Values]:
+    """Yield the head's inputs a window's worth of tokens at a time: a long conversation's logits take gigabytes."""
+    axes = {name: graph.by_name[name].token_axis for name in values}
+    tokens = max(x.shape[axes[name]] for name, x in values.items())
+    count = ceil(tokens / CALIBRATION_WINDOW)
+    for number in range(count):
+        yield {name: x.tensor_split(count, axes[name])[number] for name, x in values.items()}
 
 
 class _DrawnTokens:

@@ -1,18 +1,27 @@
 """From samples to windows of tokens."""
 
-from itertools import cycle, islice
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice, takewhile
+from typing import NamedTuple, TypeVar
 
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.data.rendering import FEWEST_TOKENS, passages_of, rendered, too_short
-from pteline.data.rows import Sample
-from pteline.data.sampling import spread
+from pteline.data.rows import Chat, Sample
+from pteline.data.samples import TextSource
+from pteline.data.sampling import spread, spread_within
+from pteline.data.turns import assistant_turns, spans_of, tokens_of
 from pteline.errors import InputError
 from pteline.records import Record, Stored
 
+S = TypeVar("S", bound=Sample)
+T = TypeVar("T")
 WINDOWS_FILE = "windows.json"
 MEDIA_WINDOWS_FILE = "media.json"
 CALIBRATION_WINDOW = 512
-VALIDATION_TOKENS = 2048
+VALIDATION_WINDOW, VALIDATION_TOKENS = 256, 2048
+CONVERSATION_TOKENS = 4096  # the most of one that is used
+_MOST_SCORED = 512  # of one conversation, whose logits are held at once
+_PROMPT_DISCOUNT = 4  # a long system prompt must not use up the tokens that are to be scored
 
 # Of a large corpus, only this many characters for each token wanted are tokenized.
 _CHARACTERS_PER_TOKEN = 64
@@ -23,10 +32,11 @@ _MEDIA_SHARE = 0.25  # of the text's tokens, and on top of them
 class Windows(Stored):
     windows: list[list[int]]
     with_media: list[list[int]] = []
+    scored: dict[int, list[int]] = {}  # the positions that count, of each window that is a conversation
 
     def spread(self, tokens: int) -> list[list[int]]:
         """Windows from all over the text that hold about this many tokens, and at least one. Then some with media."""
-        windows = spread(self.windows, max(1, tokens // len(self.windows[0])))
+        windows = spread_within(self.windows, len, tokens)
         if not self.with_media:
             return windows
         count = _MEDIA_SHARE * tokens * len(self.with_media) / sum(map(len, self.with_media))
@@ -46,11 +56,35 @@ class MediaWindows(Stored):
     is_built_in: bool
 
 
+class _Scored(NamedTuple):
+    tokens: list[int]
+    positions: list[int]
+
+    @property
+    def cost(self) -> int:
+        """Half of a window of text is scored."""
+        return max(2 * len(self.positions), len(self.tokens) // _PROMPT_DISCOUNT)
+
+
+def calibration_windows(source: TextSource, tokenizer: Tokenizer, context: int, tokens: int) -> Windows:
+    """Return text in windows, and then each conversation as a window of its own, from its start."""
+    text, chats, left = _divided(source, tokenizer, min(CALIBRATION_WINDOW, context), tokens)
+    whole = [tokens_of(chat, tokenizer)[: min(CONVERSATION_TOKENS, context)] for chat in chats]
+    return Windows(windows=text + _chosen([each for each in whole if each[1:]], len, left, text))
+
+
+def validation_windows(source: TextSource, tokenizer: Tokenizer, context: int, tokens: int) -> Windows:
+    """Return the same, with the positions that predict the assistant's tokens."""
+    text, chats, left = _divided(source, tokenizer, min(VALIDATION_WINDOW, context), tokens)
+    whole = [_scored(chat, tokenizer, min(CONVERSATION_TOKENS, context)) for chat in chats]
+    chosen = _chosen([each for each in whole if each.positions], lambda each: each.cost, left, text)
+    scored = {number: each.positions for number, each in enumerate(chosen, len(text))}
+    return Windows(windows=text + [each.tokens for each in chosen], scored=scored)
+
+
 def token_windows(samples: list[Sample], tokenizer: Tokenizer, length: int, tokens: int) -> list[list[int]]:
     """Up to `tokens` tokens in windows of `length`, spread evenly over the text. Each starts as the model expects."""
-    passages = passages_of(samples)
-    characters = sum(len(str(getattr(passage, "messages", passage))) for passage in passages)
-    passages = spread(passages, max(1, len(passages) * tokens * _CHARACTERS_PER_TOKEN // characters))
+    passages = _enough_for(passages_of(samples), tokens)
     prefix = tokenizer.text_prefix
     stream = [token for passage in passages for token in _encode(passage, tokenizer)]
     length = min(length, tokens)
@@ -70,14 +104,61 @@ def repeated(windows: list[list[int]], length: int) -> list[int]:
     return list(islice(cycle(token for window in windows for token in window), length))
 
 
-def overlap(windows: list[list[int]], others: list[list[int]]) -> float:
-    """The share of the runs of 16 tokens in `windows` that stand in `others` too."""
+def overlap(validation: Windows, others: list[list[int]]) -> float:
+    """Return the share of runs of 16 tokens that stand in `others` too.
 
-    def runs(text: list[list[int]]) -> list[tuple[int, ...]]:
-        return [tuple(w[start : start + _OVERLAP_RUN]) for w in text for start in range(len(w) - _OVERLAP_RUN + 1)]
+    Conversations share their prompts and the form of their answers, so one counts only if all of it is there.
+    """
 
-    ours, theirs = runs(windows), set(runs(others))
-    return sum(run in theirs for run in ours) / max(len(ours), 1)
+    def runs(window: list[int]) -> list[tuple[int, ...]]:
+        return [tuple(window[start : start + _OVERLAP_RUN]) for start in range(len(window) - _OVERLAP_RUN + 1)]
+
+    theirs, seen = {run for window in others for run in runs(window)}, list[bool]()
+    for number, window in enumerate(validation.windows):
+        if positions := validation.scored.get(number):
+            seen += [any(other[: len(window)] == window for other in others)] * len(positions)
+        else:
+            seen += [run in theirs for run in runs(window)]
+    return sum(seen) / max(len(seen), 1)
+
+
+def _divided(
+    source: TextSource, tokenizer: Tokenizer, length: int, tokens: int
+) -> tuple[list[list[int]], list[Chat], int]:
+    """Return the text's windows, the conversations, and their share of the tokens."""
+    texts, chats = source.texts, source.conversations
+    share = tokens * _characters(texts) // _characters(source.samples)
+    has_text = not chats or (share >= FEWEST_TOKENS and _has_tokens(texts, tokenizer))
+    windows = token_windows(texts, tokenizer, length, share) if has_text else []
+    left = tokens - sum(map(len, windows))
+    return windows, _enough_for(chats, left) if chats else [], left
+
+
+def _has_tokens(texts: list[Sample], tokenizer: Tokenizer) -> bool:
+    return sum(len(_encode(each, tokenizer)) for each in passages_of(texts)[:FEWEST_TOKENS]) >= FEWEST_TOKENS
+
+
+def _chosen(items: list[T], cost: Callable[[T], int], budget: int, text: list[list[int]]) -> list[T]:
+    if not (items or text):
+        raise InputError(too_short(1))
+    return spread_within(items, cost, budget)
+
+
+def _scored(chat: Chat, tokenizer: Tokenizer, length: int) -> _Scored:
+    """A conversation with no answer within `length` is scored as text is."""
+    tokens = tokens_of(chat, tokenizer)[:length]
+    spans = takewhile(lambda span: span.start < len(tokens), spans_of(chat, assistant_turns(chat), tokenizer))
+    positions = sorted({at - 1 for span in spans for at in span if 0 < at < len(tokens)})
+    positions = (positions or list(range(len(tokens) // 2, len(tokens) - 1)))[:_MOST_SCORED]
+    return _Scored(tokens[: max(positions, default=0) + 2], positions)
+
+
+def _characters(samples: Sequence[Sample]) -> int:
+    return sum(len(str(getattr(sample, "messages", sample))) for sample in samples)
+
+
+def _enough_for(samples: list[S], tokens: int) -> list[S]:
+    return spread(samples, max(1, len(samples) * tokens * _CHARACTERS_PER_TOKEN // _characters(samples)))
 
 
 def _encode(sample: Sample, tokenizer: Tokenizer) -> list[int]:

@@ -24,7 +24,7 @@ from pteline.store.bundle import bundle_files
 KEYS_FOLDER = "keys"
 
 _BUNDLES = "bundles"
-_OUTPUTS = "outputs"
+OUTPUTS = "outputs"
 _DVC = [sys.executable, "-P", "-m", "dvc", "--wait-for-lock"]
 
 
@@ -54,11 +54,9 @@ def record_releases(config: Config, bundles: Mapping[str, Path]) -> list[Path]:
     with FileLock(root / ".dvc" / "tmp" / "pteline.lock"):
         places = [_copy(bundle, _place(config, target), root) for target, bundle in bundles.items()]
         _call([*_DVC, "add", "--", *places], folder)
-        tracked = [*map(_dvc_file, places), *_lock_unrun_pipeline(folder)]
+        tracked = [*map(_dvc_file, places), *_lock_unrun_pipeline(folder), *_link_from_outputs(config)]
         files = [path for path in (*tracked, places[0].with_name(".gitignore")) if path.exists()]
-        files += [
-            path for path in (folder / _OUTPUTS / ".gitignore",) if folder / "dvc.lock" in files and path.exists()
-        ]
+        files += [path for path in (folder / OUTPUTS / ".gitignore",) if folder / "dvc.lock" in files and path.exists()]
         if config.publish.dvc_push:
             stages = STAGES if folder / "dvc.lock" in files else ()
             _call([*_DVC, "push", "--", *map(_dvc_file, places), *stages], folder)
@@ -68,6 +66,11 @@ def record_releases(config: Config, bundles: Mapping[str, Path]) -> list[Path]:
         if config.publish.git_push:
             _call(["git", "push"], folder)
     return files
+
+
+def is_up_to_date(stage: str) -> bool:
+    command = [*_DVC, "status", "--quiet", "--with-deps", "--", stage]
+    return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode
 
 
 def _place(config: Config, target: str) -> Path:
@@ -92,21 +95,37 @@ def _lock_unrun_pipeline(folder: Path) -> list[Path]:
 
     `dvc repro` still runs them all, since its first stage replaces the empty keys on which the rest depend.
     """
-    outputs, stages = folder / _OUTPUTS, dict[str, Any]()
-    with contextlib.suppress(InputError):
-        stages = read_mapping(folder / "dvc.yaml").get("stages") or {}
+    outputs, stages = folder / OUTPUTS, _stages_in(folder)
     commands = [str(stages.get(stage, {}).get("cmd")) for stage in STAGES]
-    is_inits = all(cmd.startswith("pteline stage") and cmd.endswith(f"--out {_OUTPUTS}") for cmd in commands)
+    copying = [stage for stage, cmd in zip(STAGES, commands, strict=True) if cmd.endswith(f"--out {OUTPUTS}")]
+    is_inits = all(cmd.startswith("pteline stage") for cmd in commands) and {*STAGES[:-1]} <= {*copying}
     has_results = any(path.is_file() and path.stat().st_size > 3 for path in outputs.rglob("*.json"))
     if not is_inits or has_results or (folder / "dvc.lock").exists():
         return []
     keys = [f"{KEYS_FOLDER}/{stage}.json" for stage in STAGES] if "plan" in stages else ["fingerprint.json"]
-    for name in (*STAGES, "calibrate/statistics", "plots/error", "plots/bytes", "plots/size"):
+    for name in (*copying, "calibrate/statistics", "plots/error", "plots/bytes", "plots/size"):
         (outputs / name).mkdir(parents=True, exist_ok=True)
     for name in (*keys, "metrics.json"):
         write_atomically(outputs / name, "{}\n")
     _call([*_DVC, "commit", "--force", *STAGES], folder)
     return [folder / "dvc.lock", outputs / "metrics.json"]
+
+
+def _link_from_outputs(config: Config) -> list[Path]:
+    """Scripts look for the bundles in outputs/publish, where a publish stage with --out copies them."""
+    stage, link = _stages_in(config.folder).get("publish", {}), config.folder / OUTPUTS / "publish"
+    is_ours = str(stage.get("cmd")).startswith("pteline stage publish") and not stage.get("outs")
+    if not (is_ours and link.parent.is_dir()) or (link.exists() and not link.is_symlink()):
+        return []
+    link.unlink(missing_ok=True)
+    link.symlink_to(Path("..", _BUNDLES, config.name))
+    return [link]
+
+
+def _stages_in(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(InputError):
+        return read_mapping(folder / "dvc.yaml").get("stages") or {}
+    return {}
 
 
 def _commit(files: list[Path], message: str, folder: Path) -> None:

@@ -19,6 +19,8 @@ from pteline.device.options import DeviceGates
 from pteline.device.tuning import Setting
 from pteline.documents import refuse
 from pteline.errors import InputError, UnavailableError, UnreachableError, suggestion
+from pteline.evaluation.examples import Examples, check_fit, read_examples
+from pteline.evaluation.task_sets import TaskSet
 from pteline.files import value_digest
 from pteline.model.graphs import graph_of, refused_caches
 from pteline.model.reader import Checkpoint
@@ -31,9 +33,11 @@ from pteline.quant.windows import VALIDATION_TOKENS
 from pteline.request.device_plans import fit_to_device, swept_options
 from pteline.request.dvc_project import check_recordable
 from pteline.request.media_plans import EncoderPlan, MediaData, check_room_for, media_data, plan_encoder
+from pteline.request.origins import adapter_origin, describe_origins
+from pteline.request.task_plans import examples_data, task_set
 from pteline.sources.fetching import read_source
-from pteline.store.bundle import OWN_RUNNER, Inputs, Runner
-from pteline.store.entries import STABLE, Entry
+from pteline.store.bundle import EXAMPLES, OWN_RUNNER, Inputs, Runner
+from pteline.store.entries import LATEST, STABLE, Entry
 from pteline.store.releases import ReleaseStore
 from pteline.store.shared import SharedStore
 from pteline.store.workspace import Workspace
@@ -58,6 +62,7 @@ class Target:
     unavailable: UnavailableError | None  # why this machine cannot build it
     runner: Runner
     device_gates: DeviceGates
+    min_pass_rate: float | None
     media: EncoderPlan | None
     candidates: list["Target"] = field(default_factory=list)  # under `prefill_ar_len: auto`
     prefix: str = ""  # marks the steps of a file that is not released
@@ -92,11 +97,17 @@ class Request:
     commit: str | None  # of the source, on the hub or in git
     calibration: TextSource
     validation: TextSource
-    surveys: dict[Purpose, Survey]
+    surveys: dict[str, Survey]  # by purpose, and of any examples
     targets: list[Target]
     has_server: bool  # a Prefect server that labs can share, unlike the one that a run starts for itself
     media: MediaData | None = None
     shared: SharedStore | None = None
+    examples: Examples | None = None
+    tasks: TaskSet | None = None
+
+    @property
+    def channel(self) -> str:
+        return self.config.publish.channel or LATEST
 
     @property
     def buildable(self) -> list[Target]:
@@ -112,6 +123,8 @@ class Request:
             checkpoint_files=self.checkpoint.files,
             calibration_text=self.calibration_digest,
             validation_text=self.validation_digest,
+            adapter=adapter_origin(self.config.model, self.checkpoint, self.commit),
+            examples=self.examples and self.examples.identity,
         )
 
     @property
@@ -138,14 +151,25 @@ class Request:
         return [*self.checkpoint.warnings, *target.runner.warnings, *self._text_warnings]
 
     @property
-    def skip_warnings(self) -> list[str]:
-        """These name paths, and so are no part of a release."""
-        return [
-            f"{purpose}.data: pteline skips {skipped[0]}."
+    def origins(self) -> dict[str, str]:
+        return describe_origins(self.inputs, self.config.model_dump(mode="json"), self.config.folder)
+
+    def local_warnings(self, target: Target) -> list[str]:
+        """Return those that name paths, and so are no part of a release."""
+        skips = [
+            f"{EXAMPLES if purpose == 'examples' else f'{purpose}.data'}: pteline skips {skipped[0]}."
             + f" `pteline plan` lists {len(skipped) - 1} more." * bool(skipped[1:])
             for purpose, each in self.surveys.items()
             if (skipped := each.skipped)
         ]
+        return skips + self.margin_warnings(target)
+
+    def margin_warnings(self, target: Target) -> list[str]:
+        unheld = (
+            f"{target.releases.location} has no `stable` to compare with, so no margin applies. Promote a release"
+            + ", or set publish.remote to a store that every clone shares" * (not self.config.publish.remote)
+        )
+        return [f"{unheld}."] * (self.config.publish.has_margin and not target.stable)
 
     @property
     def _text_warnings(self) -> list[str]:
@@ -185,17 +209,29 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
     if config.dask:
         _check_cluster(config.dask, has_server)
     # Once before the download, since a mistake in the data should not wait for it.
-    data = _read_data(config, None)
+    data, example_data, tasks = (
+        _read_data(config, None),
+        examples_data(config.validation, None),
+        task_set(config.validation),
+    )
     checkpoint, commit = read_source(config.model, workspace)
     tokenizer, media = checkpoint.tokenizer(), None
     if medium := checkpoint.spec.medium:
-        data = _read_data(config, medium)
+        data, example_data = _read_data(config, medium), examples_data(config.validation, medium)
         media = media_data(checkpoint, tokenizer, data["calibration"].media, data["validation"].media)
-    surveys = {purpose: survey(each, tokenizer) for purpose, each in data.items()}
+    surveys: dict[str, Survey] = {purpose: survey(each, tokenizer) for purpose, each in data.items()}
+    examples = None
+    if example_data:
+        examples = read_examples(
+            example_data, tokenizer, config.validation.match or "exact", config.validation.max_new_tokens
+        )
+        surveys["examples"] = survey(example_data, tokenizer, fewest_tokens=1)
     targets, problems = [], []
     for name in names:
         try:
             targets.append(_resolve_target(name, config, checkpoint, *stores[name]))
+            if examples:
+                check_fit(examples, targets[-1].options.context, targets[-1].options.longest_prompt)
             if media:
                 check_room_for(media, checkpoint, tokenizer, targets[-1].options.context)
         except InputError as error:
@@ -207,7 +243,9 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
             f"{stuck.name}: {stuck.unavailable} With publish.all_or_nothing that holds back the rest."
         )
     texts = data["calibration"].text, data["validation"].text
-    return Request(config, workspace, checkpoint, commit, *texts, surveys, targets, has_server, media, shared)
+    return Request(
+        config, workspace, checkpoint, commit, *texts, surveys, targets, has_server, media, shared, examples, tasks
+    )
 
 
 def _read_data(config: Config, medium: Medium | None) -> dict[Purpose, Data]:
@@ -302,6 +340,7 @@ def _resolve_target(
         unavailable=unavailable,
         runner=runner,
         device_gates=device_gates,
+        min_pass_rate=config.min_pass_rate(name),
         media=encoder,
     )
     sweep = swept_options(backend, options, spec) if is_tuned else []

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import computed_field
+from pydantic import Field, NonNegativeFloat, PositiveInt, computed_field
 
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.media.prompts import Prompt, check_fits
@@ -19,9 +19,9 @@ StopReason = Literal["stop_token", "max_new_tokens", "context_full", "stop_text"
 
 
 class Sampling(Record):
-    max_new_tokens: int
-    temperature: float = 0.0
-    seed: int | None = None
+    max_new_tokens: PositiveInt
+    temperature: NonNegativeFloat = 0.0
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
     stop_texts: list[str] = []  # each ends the answer, and stays in it
 
 

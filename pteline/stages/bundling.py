@@ -17,21 +17,30 @@ from pteline.files import folder_digests, link_or_copy, value_digest, write_atom
 from pteline.model.encoders.preprocessing import PREPROCESSING_FILE
 from pteline.model.reader import Checkpoint
 from pteline.store.bundle import (
+    GOLDEN_FILE,
     MANIFEST_FILE,
     PROMPT_FILE,
     RECIPE_FILE,
     REPORT_FILE,
     STATIC_RUNNER,
+    TASK_DIGESTS_FILE,
     Code,
     Inputs,
     Manifest,
     Runner,
+    TaskDigests,
     identity_of,
     prompt_file,
 )
 from pteline.store.publishing import RECEIPT_FILE, publish_bundle
 from pteline.store.releases import ReleaseStore
 from pteline.store.workspace import Kept
+
+
+def keep_adapter(out: Path, checkpoint: Checkpoint) -> None:
+    """The next training overwrites it, and `eval` needs it for as long as the release stands."""
+    for name in checkpoint.adapter_files:
+        shutil.copyfile(checkpoint.paths[name], out / checkpoint.paths[name].name)
 
 
 def publish_release(
@@ -49,6 +58,9 @@ def publish_release(
     config: dict[str, Any],
     inputs: Inputs,
     tool_versions: dict[str, str],
+    channel: str,
+    note: str | None,
+    adapter: Path | None = None,
     quantized: Path | None = None,
     twin: Path | None = None,
 ) -> None:
@@ -60,7 +72,7 @@ def publish_release(
     for path in model.iterdir():
         link_or_copy(path, staging / path.name)
     validated = [reference / name for name in (TOKENIZER_FILE, TOKENIZER_CONFIG, TEMPLATE_FILE)]
-    for path in (judged / REPORT_FILE, judged / RECIPE_FILE, *validated):
+    for path in (judged / REPORT_FILE, judged / RECIPE_FILE, judged / GOLDEN_FILE, *validated):
         if path.exists():
             shutil.copyfile(path, staging / path.name)
     if runner.name == STATIC_RUNNER:
@@ -69,6 +81,8 @@ def publish_release(
         (staging / SPECIAL_TOKENS_MAP).write_text(eos_config(runner.eos_token), encoding="utf-8")
     if checkpoint.media:
         checkpoint.preprocessing.write(staging / PREPROCESSING_FILE)
+    if verdict.tasks:
+        TaskDigests(digests={score.name: score.digest for score in verdict.tasks}).write(staging / TASK_DIGESTS_FILE)
     checkpoint.watch.check()
     files = folder_digests(staging)
     manifest = Manifest(
@@ -83,19 +97,21 @@ def publish_release(
         versions={"pteline": __version__, **library_versions(), **tool_versions},
         precision=[row.model_dump() for row in Figures.read(judged / FIGURES_FILE).precision],
         measurements=verdict.model_dump(
-            mode="json", include={"passed", "gates", "rungs", "warnings", "device", "tuning", "runs", "what_ran"}
+            mode="json",
+            include={"passed", "gates", "rungs", "warnings", "device", "tuning", "runs", "what_ran", "tasks"},
         ),
         runner=_with_temperature(runner, verdict.measurements.program.metadata.get("get_logits_scale")),
         stand_ins={
             role: value_digest(folder_digests(folder))
-            for role, folder in (("quantized", quantized), ("twin", twin))
+            for role, folder in (("quantized", quantized), ("twin", twin), ("adapter", adapter))
             if folder
         },
         code=Code(pteline=package_digest(), project_commit=_commit_of(project)),
+        note=note,
     )
     manifest.write(staging / MANIFEST_FILE)
     store = ReleaseStore(releases)
-    receipt = publish_bundle(store, staging)
+    receipt = publish_bundle(store, staging, channel, note)
     receipt.write(out / RECEIPT_FILE)
     if stand_ins := Manifest.read(staging / MANIFEST_FILE).stand_ins:
         write_atomically(kept / f"{receipt.folder_name}.json", Kept(stand_ins=stand_ins).to_json())

@@ -14,6 +14,7 @@ from pteline.stages.run import Run
 with deferred_imports():
     from pteline.evaluation.media_reference import gather_media
     from pteline.evaluation.reference import score_reference
+    from pteline.evaluation.replying import reply_in_float
     from pteline.quant.calibration import gather_statistics
 
 
@@ -28,6 +29,7 @@ class Calibration:
 class FloatScores:
     text: Result
     media: Result | None
+    replies: Result | None  # to the examples
 
 
 def calibrate(run: Run) -> Calibration:
@@ -63,7 +65,12 @@ def take_reference(run: Run) -> FloatScores:
     }
     job, needed = Job(score_reference, settings), memory.of_reference(request)
     text = run.build(Step("calibrate", "reference", None, job, memory_bytes=needed, uses_all_cores=True))
-    return FloatScores(text, _media(run, request.media.validation) if request.media else None)
+    media, replies = _media(run, request.media.validation) if request.media else None, None
+    if examples := request.examples:
+        job = Job(reply_in_float, {"checkpoint": request.checkpoint, "prompts": examples.prompts})
+        needed = memory.of_float_replies(request)
+        replies = run.build(Step("calibrate", "examples", None, job, memory_bytes=needed, uses_all_cores=True))
+    return FloatScores(text, media, replies)
 
 
 def _media(run: Run, source: MediaSource) -> Result:

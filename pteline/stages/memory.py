@@ -1,5 +1,6 @@
 """How much memory each job takes. The terms are the tensors that it holds at once; constants are fitted to runs."""
 
+from pteline.evaluation.greedy import BATCH_BYTES
 from pteline.model.graphs import layer_size, reference_size
 from pteline.model.spec import ModelSpec
 from pteline.quant.effort import FISHER_TOKENS
@@ -22,6 +23,10 @@ def of_cache(spec: ModelSpec, target: Target) -> int:
 
 def of_reference(request: Request) -> int:
     return _in_float(request.checkpoint.spec, VALIDATION_TOKENS) + _text(request)
+
+
+def of_float_replies(request: Request) -> int:
+    return _in_float(request.checkpoint.spec, 0) + BATCH_BYTES
 
 
 def of_context(request: Request, target: Target) -> int:

@@ -1,4 +1,4 @@
-"""publish: store the bundle as the latest release."""
+"""publish: store the bundle as a release, and point a channel to it."""
 
 from pteline.cache.step import Result, Step
 from pteline.deferred import Job, deferred_imports
@@ -10,7 +10,7 @@ from pteline.store.artifacts import Artifact
 from pteline.store.publishing import RECEIPT_FILE, Receipt, still_stands
 
 with deferred_imports():
-    from pteline.stages.bundling import publish_release
+    from pteline.stages.bundling import keep_adapter, publish_release
 
 
 def publish(run: Run, target: Target, validated: Validated) -> Result:
@@ -27,7 +27,13 @@ def publish(run: Run, target: Target, validated: Validated) -> Result:
         checkpoint=request.checkpoint,
         tool_versions=target.tool_versions,
         runner=target.runner,
+        channel=request.channel,
+        note=config.publish.note,
     )
+    adapter = None
+    if request.checkpoint.adapter_files:
+        keeping = Job(keep_adapter, {"checkpoint": request.checkpoint})
+        adapter = run.build(Step("publish", "adapter", target.name, keeping, is_output=False, stays_here=True))
     step = Step(
         "publish",
         "",
@@ -37,6 +43,7 @@ def publish(run: Run, target: Target, validated: Validated) -> Result:
             "model": file.model,
             "twin": validated.twin.model if validated.twin else None,
             "quantized": file.quantized.decoder if target.backend.simulation else None,
+            "adapter": adapter,
             "judged": validated.verdict,
             "reference": validated.reference.text,
         },

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pteline.cache.step import Result, Step
 from pteline.deferred import Job, deferred_imports
 from pteline.evaluation.gates import VERDICT_FILE, Verdict
+from pteline.evaluation.task_sets import TaskGate
 from pteline.request.resolving import Request, Target
 from pteline.stages import memory
 from pteline.stages.calibrate import FloatScores
@@ -12,13 +13,15 @@ from pteline.stages.devices import need_of, try_on_device
 from pteline.stages.lower import Lowered
 from pteline.stages.run import Run
 from pteline.store.artifacts import Artifact
-from pteline.store.bundle import OWN_RUNNER
-from pteline.store.margins import Margins, baseline_of
+from pteline.store.bundle import EXAMPLES, OWN_RUNNER
+from pteline.store.margins import Baseline, Margins
 
 with deferred_imports():
     from pteline.evaluation.context import score_float_graph
+    from pteline.evaluation.harness import score_tasks
     from pteline.evaluation.judging import apply_gates
     from pteline.evaluation.ladder import climb
+    from pteline.evaluation.replying import reply_as_built
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ def validate(
 ) -> Validated:
     """`twin` runs in place of a file that the host cannot load. A rejection is a GateError."""
     measured, on_device, quantized = _climb(run, target, reference, file, twin), None, file.quantized
+    on_tasks = _try_tasks(run, target, file) | {"float_replies": reference.replies}
     if target.options.device:
         runnable = twin if twin and need_of(target).is_emulated else file
         on_device = try_on_device(run, target, "validate", reference, {"model": runnable}, measured)
@@ -48,9 +52,14 @@ def validate(
         "gates",
         target.name,
         _gates_job(run.request, target),
-        needs | {"measured": measured, "on_device": on_device, "tuned": choice},
+        needs | {"measured": measured, "on_device": on_device, "tuned": choice, **on_tasks},
         # For the comparison with the latest release. In the key, publishing would outdate its own report.
-        unkeyed={"releases": target.releases.location, "inputs": run.request.inputs, "options": target.whole_options},
+        unkeyed={
+            "releases": target.releases.location,
+            "inputs": run.request.inputs,
+            "options": target.whole_options,
+            "origins": run.request.origins,
+        },
         rejection=_rejection,
     )
     return Validated(reference, file, twin, run.build(step))
@@ -82,6 +91,38 @@ def _climb(run: Run, target: Target, reference: FloatScores, file: Lowered, twin
     )
 
 
+def _try_tasks(run: Run, target: Target, file: Lowered) -> dict[str, Result]:
+    """The file answers the examples and takes the tasks. Where the host only emulates it, its simulation does."""
+    request, simulation = run.request, target.backend.simulation
+
+    def build(piece: str, job: Job) -> Result:
+        job = job.with_settings(
+            checkpoint=request.checkpoint, context=target.options.context, simulation=simulation and simulation.function
+        )
+        needs = {"model": file.model, "quantized": file.quantized.decoder}
+        needed = max(memory.of_validating(request, target), memory.of_float_replies(request))
+        return run.build(
+            Step(
+                "validate",
+                piece,
+                target.name,
+                job,
+                needs,
+                memory_bytes=needed,
+                uses_all_cores=True,
+                is_output=False,
+                stays_here=piece == "tasks",
+            )
+        )
+
+    results = {}
+    if request.examples:
+        results["replies"] = build("examples", Job(reply_as_built, {"prompts": request.examples.prompts}))
+    if request.tasks:
+        results["task_scores"] = build("tasks", Job(score_tasks, {"tasks": request.tasks}))
+    return results
+
+
 def _gates_job(request: Request, target: Target) -> Job:
     runner, margins = target.runner, Margins.within(request.config.publish.model_dump())
     kind = "Runner" if runner.name == OWN_RUNNER else "Stock runner"
@@ -94,10 +135,13 @@ def _gates_job(request: Request, target: Target) -> Job:
     job = Job(apply_gates).with_settings(
         gates=target.gates,
         device_gates=target.device_gates,
-        stable=target.stable and baseline_of(target.stable, margins, request.validation_digest),
+        stable=target.stable and Baseline.of(target.stable, margins),
+        task_gates={**request.config.validation.tasks, EXAMPLES: TaskGate(min=target.min_pass_rate)},
+        examples=request.examples,
+        validation_text=request.validation_digest,
         title=f"{request.config.name}: {target.name}",
         budget=target.budget,
-        spec=request.checkpoint.spec,
+        checkpoint=request.checkpoint,
         facts=facts,
         warnings=request.warnings(target),
     )

@@ -10,6 +10,7 @@ from typing import Any
 from pteline.errors import InputError
 from pteline.files import damaged_files, value_digest
 from pteline.records import NewerFormatError, Record, Stored
+from pteline.store.app_folder import AppRelease
 
 MODEL_FILE = "model.pte"
 MANIFEST_FILE = "manifest.json"
@@ -17,8 +18,13 @@ REPORT_FILE = "report.html"
 RECIPE_FILE = "recipe.yaml"  # only where max_size_mb chose it
 MARKDOWN_REPORT_FILE = "report.md"  # for Prefect; it stays in the workspace
 PROMPT_FILE = "prompt.bin"  # the token ids of the manifest's prompt, for a runner that takes them
+GOLDEN_FILE = "golden.json"
+# Digests of the examples and tasks. It is part of the identity, so that passing other ones makes another release.
+TASK_DIGESTS_FILE = "tasks.json"
+APP_RELEASE_FILE = "release.json"  # in an app's folder, in place of the manifest
 # The files that change no behaviour, each with the codec by which a release's entry holds it as text.
-DESCRIPTIONS = {REPORT_FILE: "utf-8", RECIPE_FILE: "utf-8", PROMPT_FILE: "latin-1", MANIFEST_FILE: "utf-8"}
+DESCRIPTIONS = dict.fromkeys([REPORT_FILE, RECIPE_FILE, GOLDEN_FILE, MANIFEST_FILE], "utf-8") | {PROMPT_FILE: "latin-1"}
+EXAMPLES = "validation.examples"  # as the name of a task
 DEFAULT_NEW_TOKENS = 128  # of `pteline generate`, and so of the manifest's command
 TEXT_RUNNER = "TextLLMRunner"
 STATIC_RUNNER = "qnn_llama_runner"
@@ -29,6 +35,44 @@ MULTIMODAL_RUNNER = "MultimodalRunner"
 STATIC_MULTIMODAL_RUNNER = "qnn_multimodal_runner"
 
 
+class AdapterOrigin(Record):
+    source: str
+    digest: str
+    base: str
+    base_revision: str | None = None
+
+
+class TaskScore(Record):
+    """The pass rate on the user's examples, or the metric of an lm-eval task."""
+
+    name: str
+    metric: str
+    value: float
+    float_value: float
+    higher_is_better: bool = True
+    digest: str  # of what was asked; two scores compare if it is the same
+
+    @property
+    def title(self) -> str:
+        return "the pass rate" if self.name == EXAMPLES else f"the {self.metric} on {self.name}"
+
+    def __str__(self) -> str:
+        ours, theirs = (
+            format(each, ".1%" if self.name == EXAMPLES else ".4g") for each in (self.value, self.float_value)
+        )
+        return f"{self.title.removeprefix('the ')} {ours} ({theirs} in float)"
+
+
+class TaskDigests(Stored):
+    digests: dict[str, str]
+
+
+def task_figures(scores: list[TaskScore]) -> dict[str, Any]:
+    """Return them as the keys of `metrics`."""
+    figures = {each.name: {each.metric: each.value, f"float_{each.metric}": each.float_value} for each in scores}
+    return figures.pop(EXAMPLES, {}) | ({"tasks": figures} if figures else {})
+
+
 class Inputs(Record):
     source: str
     revision: str | None
@@ -37,6 +81,8 @@ class Inputs(Record):
     calibration_text: str
     validation_text: str
     repo: str | None = None
+    adapter: AdapterOrigin | None = None
+    examples: str | None = None
 
 
 class Code(Record):
@@ -79,13 +125,19 @@ class Manifest(Stored):
     precision: list[dict[str, Any]]
     measurements: dict[str, Any]
     runner: Runner
-    # Digests of the workspace's artifacts that stand in for a file which the host cannot run or score.
+    # Digests of the workspace's artifacts that stand in for a file which the host cannot run or score, and for an
+    # adapter that training will overwrite.
     stand_ins: dict[str, str] = {}
     code: Code = Code()
+    note: str | None = None
 
     @property
     def options(self) -> dict[str, Any]:
         return self.config["targets"][self.target]
+
+    @property
+    def tasks(self) -> list[TaskScore]:
+        return list(map(TaskScore.model_validate, self.measurements.get("tasks", [])))
 
     @property
     def score(self) -> dict[str, Any]:
@@ -114,11 +166,12 @@ def is_bare_file(path: Path) -> bool:
 
 
 def bundle_files(folder: Path) -> set[str]:
-    """The names in a folder that belong to a bundle there."""
-    with contextlib.suppress(OSError, ValueError):
-        listed = {MANIFEST_FILE, *Manifest.read(folder / MANIFEST_FILE).files}
-        return listed & {path.name for path in folder.iterdir()}
-    return set()
+    """The names in a folder that belong to a bundle there, or to an app's part of one."""
+    listed = set[str]()
+    for name, kind in ((MANIFEST_FILE, Manifest), (APP_RELEASE_FILE, AppRelease)):
+        with contextlib.suppress(OSError, ValueError):
+            listed |= {name, *kind.read(folder / name).files} & {path.name for path in folder.iterdir()}
+    return listed
 
 
 def open_bundle(folder: Path) -> Bundle:

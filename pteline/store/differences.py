@@ -3,7 +3,7 @@
 from typing import Any
 
 from pteline.records import Record
-from pteline.store.bundle import DESCRIPTIONS, MODEL_FILE
+from pteline.store.bundle import DESCRIPTIONS, MODEL_FILE, task_figures
 from pteline.store.entries import Entry
 
 _FIGURES = ("kl", "perplexity", "ppl_ratio", "top1")
@@ -15,8 +15,9 @@ class Difference(Record):
     new: Any
 
 
-def figures_of(entry: Entry) -> dict[str, float]:
-    return {name: entry.manifest.score[name] for name in _FIGURES} | {"size_bytes": entry.files[MODEL_FILE].size}
+def figures_of(entry: Entry) -> dict[str, Any]:
+    figures = {name: entry.manifest.score[name] for name in _FIGURES}
+    return figures | {"size_bytes": entry.files[MODEL_FILE].size} | task_figures(entry.manifest.tasks)
 
 
 def differences(old: Entry, new: Entry) -> list[Difference]:

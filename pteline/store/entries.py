@@ -1,10 +1,11 @@
 """The records in a release store."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -12,7 +13,9 @@ from pteline.files import value_digest
 from pteline.records import Record, Stored
 from pteline.store.bundle import MANIFEST_FILE, Manifest
 
-LATEST, STABLE = "latest", "stable"
+LATEST, STABLE, TRIAL = "latest", "stable", "trial"
+MOST_NOTE_CHARACTERS = 2000
+_CHANNEL = re.compile(r"(?!v?\d+$)[a-z0-9][a-z0-9._-]{0,99}")
 # A name from a store becomes a path on the machine that pulls.
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 
@@ -60,12 +63,34 @@ class Entry(Release):
         return self.model_copy(update={"seal": seal})
 
 
+class Move(Record):
+    version: int
+    action: Literal["publish", "promote", "force", "rollback"] | None = None  # None if it was not recorded
+    by: str | None = None
+    at: datetime | None = None
+    note: str | None = None
+
+
 class Channel(Release):
     """`channels/NAME.json`."""
 
     moved: datetime | None = None
     earlier: list[int] = []  # what a rollback returns to, the last first
     rolled_back: list[int] = []  # publish does not move the channel to these again
+    moves: list[Move] = []  # the last first
+
+    @property
+    def history(self) -> list[Move]:
+        """A channel of the first release knows only its versions, and when it last moved."""
+        return self.moves or [Move(version=self.version, at=self.moved), *(Move(version=v) for v in self.earlier)]
+
+
+def channel_name(text: str) -> str:
+    if not _CHANNEL.fullmatch(name := text.strip().lower()):
+        raise ValueError(
+            f"'{text}' cannot name a channel. Use letters, digits, '.', '_' and '-', and not a bare version."
+        )
+    return name
 
 
 def entry_key(version: int) -> str:

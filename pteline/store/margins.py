@@ -1,17 +1,22 @@
-"""How much worse than `stable` a release may be."""
+"""How much worse than `stable` a release may be. The gates and `promote` both ask here."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from pydantic import NonNegativeFloat
 
-from pteline.records import Record, Settings
+from pteline.records import Record, Settings, Share
+from pteline.store.bundle import EXAMPLES, TaskScore
 from pteline.store.entries import Entry
+
+_DIGITS = 9  # 0.95 less 0.1 must admit 0.85
 
 
 class Margins(Settings):
     max_kl_increase: NonNegativeFloat | None = None  # nats a token
     max_ppl_increase: NonNegativeFloat | None = None  # a share of stable's perplexity
+    max_pass_rate_drop: Share | None = None
+    max_task_drop: NonNegativeFloat | None = None  # in each lm-eval task's own metric
 
     @classmethod
     def within(cls, section: Mapping[str, Any]) -> "Margins":
@@ -19,42 +24,76 @@ class Margins(Settings):
 
     @property
     def has_margin(self) -> bool:
-        return self.max_kl_increase is not None or self.max_ppl_increase is not None
+        return any(getattr(self, key) is not None for key in Margins.model_fields)
+
+
+class Standing(Record):
+    """What margins compare."""
+
+    kl: float
+    perplexity: float
+    validation_text: str
+    tasks: list[TaskScore]
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Standing":
+        manifest = entry.manifest
+        return cls(**manifest.score, validation_text=manifest.inputs.validation_text, tasks=manifest.tasks)
 
 
 class Limit(NamedTuple):
     key: str
-    figure: str  # a field of a score
     what: str
-    most: float
+    value: float
+    bound: float
+    unit: Literal["kl", "perplexity", "score"]
+    is_floor: bool = False
+
+    @property
+    def holds(self) -> bool:
+        return self.value >= self.bound if self.is_floor else self.value <= self.bound
 
 
 class Baseline(Record):
     version: int
-    kl: float
-    perplexity: float
-    is_comparable: bool  # scored on the same text
+    stable: Standing
     margins: Margins
 
-    def limits(self) -> list[Limit]:
-        def limit(key: str, figure: str, title: str, most: float) -> Limit:
-            beside = f"{getattr(self, figure):.4g} in stable, version {self.version} (publish.{key})"
-            return Limit(key, figure, f"{title}, beside {beside},", most)
+    @classmethod
+    def of(cls, stable: Entry, margins: Margins) -> "Baseline":
+        return cls(version=stable.version, stable=Standing.of(stable), margins=margins)
 
-        kl, share, limits = self.margins.max_kl_increase, self.margins.max_ppl_increase, []
+    def limits(self, new: Standing) -> list[Limit]:
+        return [each for each in self._compared(new) if isinstance(each, Limit)]
+
+    def gaps(self, new: Standing) -> list[str]:
+        """Return a warning for the margins that cannot be applied."""
+        return list(dict.fromkeys(each for each in self._compared(new) if isinstance(each, str)))
+
+    def _compared(self, new: Standing) -> Iterator[Limit | str]:
+        old, margins, whose = self.stable, self.margins, f"Stable, version {self.version},"
+
+        def beside(title: str, figure: float, key: str) -> tuple[str, str]:
+            return key, f"{title}, beside {figure:.4g} in stable, version {self.version} (publish.{key}),"
+
+        kl, share = margins.max_kl_increase, margins.max_ppl_increase
+        if old.validation_text != new.validation_text and (kl, share) != (None, None):
+            yield f"{whose} was validated on other text, so no margin on KL or perplexity was applied."
+            kl = share = None
         if kl is not None:
-            limits.append(limit("max_kl_increase", "kl", "KL", self.kl + kl))
+            yield Limit(*beside("KL", old.kl, "max_kl_increase"), new.kl, old.kl + kl, "kl")
         if share is not None:
-            limits.append(limit("max_ppl_increase", "perplexity", "perplexity", self.perplexity * (1 + share)))
-        return limits if self.is_comparable else []
-
-
-def baseline_of(stable: Entry, margins: Margins, validation_text: str) -> Baseline:
-    score = stable.manifest.score
-    return Baseline(
-        version=stable.version,
-        kl=score["kl"],
-        perplexity=score["perplexity"],
-        is_comparable=stable.manifest.inputs.validation_text == validation_text,
-        margins=margins,
-    )
+            most = old.perplexity * (1 + share)
+            yield Limit(*beside("perplexity", old.perplexity, "max_ppl_increase"), new.perplexity, most, "perplexity")
+        before, after = ({score.name: score for score in each.tasks} for each in (old, new))
+        for name, score in (before | after).items():
+            key = "max_pass_rate_drop" if name == EXAMPLES else "max_task_drop"
+            if (drop := getattr(margins, key)) is None:
+                continue
+            if name not in before.keys() & after.keys() or before[name].digest != score.digest:
+                on = "examples" if name == EXAMPLES else name
+                yield f"{whose} and this release were not scored on the same {on}, so publish.{key} was not applied."
+                continue
+            bound = round(before[name].value + (-drop if score.higher_is_better else drop), _DIGITS)
+            what, value = beside(score.title, before[name].value, key), round(score.value, _DIGITS)
+            yield Limit(*what, value, bound, "score", score.higher_is_better)

@@ -15,14 +15,15 @@ RECEIPT_FILE = "release.json"
 
 
 class Receipt(Release):
-    is_latest: bool = True
-    repaired_under: int | None = None  # the newer version that `latest` stayed at
+    channel: str = LATEST
+    is_latest: bool = True  # whether that channel points to it
+    repaired_under: int | None = None  # the newer version that the channel stayed at
     tags: dict[str, str] = {}
 
 
-def publish_bundle(store: ReleaseStore, staged: Path) -> Receipt:
+def publish_bundle(store: ReleaseStore, staged: Path, channel: str = LATEST, note: str | None = None) -> Receipt:
     """Content that is already there keeps its number and its bytes, and `staged` is made equal to those."""
-    before = store.channel(LATEST)
+    before = store.channel(channel)
     entry, was_lost = _claim(store, staged)
     for name in DESCRIPTIONS:
         (staged / name).unlink(missing_ok=True)
@@ -35,14 +36,15 @@ def publish_bundle(store: ReleaseStore, staged: Path) -> Receipt:
 
     def choose(current: Channel | None) -> Channel:
         was_overtaken = current and (is_repair or current != before) and current.version > entry.version
-        return (
-            current if current and (was_overtaken or entry.version in current.rolled_back) else advanced(current, entry)
-        )
+        if current and (was_overtaken or entry.version in current.rolled_back):
+            return current
+        return advanced(current, entry, "publish", note)
 
-    latest = move(store, LATEST, choose)
+    latest = move(store, channel, choose)
     return Receipt(
         version=entry.version,
         identity=entry.identity,
+        channel=channel,
         is_latest=latest.version == entry.version,
         repaired_under=latest.version if is_repair else None,
         tags=store.tags(entry),
@@ -51,7 +53,7 @@ def publish_bundle(store: ReleaseStore, staged: Path) -> Receipt:
 
 def still_stands(store: ReleaseStore, receipt: Receipt) -> bool:
     """Whether publishing the same content again would change nothing."""
-    if not (latest := store.channel(LATEST)) or store.tags(receipt) != receipt.tags:
+    if not (latest := store.channel(receipt.channel)) or store.tags(receipt) != receipt.tags:
         return False
     if receipt.is_latest:
         return (latest.version, latest.identity) == (receipt.version, receipt.identity)
@@ -85,7 +87,7 @@ def _ensure_uploaded(store: ReleaseStore, entry: Entry, path: Path) -> int:
     while store.measure(key) != entry.files[path.name]:
         if (uploads := uploads + 1) > _UPLOADS:
             raise PtelineError(
-                f"{store.location}/{key} does not read back as it was written, so `latest` was not moved. "
+                f"{store.location}/{key} does not read back as it was written, so no channel was moved. "
                 "Check that storage, and run again."
             )
         store.objects.upload(key, path)

@@ -136,5 +136,8 @@ def find_bundle(path: Path) -> Bundle:
     path = path.expanduser().absolute()
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the bundle's folder, which `pteline run` prints.")
-    latest = ReleaseStore(path).channel(LATEST)
+    latest = (store := ReleaseStore(path)).channel(LATEST)
+    if not latest and (others := store.channels()):
+        folders = ", ".join(f"{path / channel.folder_name} is {name}" for name, channel in others.items())
+        raise InputError(f"{path} has no `latest`. Give a release's own folder: {folders}.")
     return open_bundle(path / latest.folder_name if latest else path if path.is_dir() else path.parent)

@@ -24,7 +24,7 @@ class Verified(Record):
 def verify(store: ReleaseStore, only: int | None = None) -> Verified:
     """Reads every byte."""
     channels = {name: store.channel(name) for name in store.channel_names()}  # first: they point only to older things
-    checked, unfinished, problems, identities = [], [], [], {}
+    checked, unfinished, problems, identities, wants_latest = [], [], [], {}, False
     for version in store.versions() if only is None else [only]:
         written, found = store.written_entry(version)
         if written and not written.finished:
@@ -32,12 +32,13 @@ def verify(store: ReleaseStore, only: int | None = None) -> Verified:
             identities[version] = ""
             continue
         checked.append(version)
+        wants_latest |= not written or written.manifest.config.get("publish", {}).get("channel") in (None, LATEST)
         if written:
             problems += damaged_objects(store, written)
             identities[version] = written.identity
         else:
             problems.append(Problem(key=entry_key(version), problem="altered" if found else "missing"))
-    if only is None and checked and store.channel(LATEST) is None and LATEST not in channels:
+    if only is None and wants_latest and store.channel(LATEST) is None and LATEST not in channels:
         problems.append(Problem(key=channel_key(LATEST), problem="missing"))
     for name, channel in channels.items():
         if identities.get(channel.version, channel.identity) != channel.identity if channel else only is None:

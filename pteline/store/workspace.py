@@ -21,6 +21,10 @@ def default_root() -> Path:
     return Path(os.environ.get("PTELINE_WORKSPACE") or ".pteline")
 
 
+def root_or_default(given: str | os.PathLike[str] | None) -> Path:
+    return default_root() if given is None else Path(given)
+
+
 class Reference(Stored):
     """The artifact that a step of a pipeline used last, and the parts of its key."""
 

@@ -131,7 +131,7 @@ def test_the_least_llama_like_families_pass_every_build_check_when_quantized(row
 
 @pytest.mark.parametrize("row", ["gemma3_text"])
 def test_the_reports_float_answers_follow_the_window_with_prompts_of_unequal_length(row, case):
-    answers = reference_of(case.checkpoint).answers([TOKENS[:30], TOKENS[:5]], 1)
+    answers = reference_of(case.checkpoint).answers([TOKENS[:30], TOKENS[:5]], [1, 1])
     assert answers == [[int(case.expected[29].argmax())], [int(case.expected[4].argmax())]]
 
 

@@ -43,7 +43,7 @@ class Case:
         preprocessing, files = self.checkpoint.preprocessing, self.files[: len(turns[0]) - 1]
         attachments = [attach(file, preprocessing, bool(options)) for file in files]
         prompter = Prompter(self.checkpoint.tokenizer(), preprocessing, False, datetime.now())
-        (prompt,) = prompter.turns([f"<{preprocessing.medium}>".join(turns[0])], attachments)
+        (prompt,) = prompter.turns([], [f"<{preprocessing.medium}>".join(turns[0])], attachments)
         inputs = torch.cat([encoder_inputs(each, preprocessing) for each in attachments])
         return prompt.tokens, inputs, their_inputs(self.kind, turns, files, **options)
 

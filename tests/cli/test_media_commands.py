@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from project import Project
-from pteline.cli.answering import OwnFile, Prompting, answer_from_bare_file, answer_from_bundle
+from pteline.api.answering import Answerer, BareFile, OwnFile, Prompting
 from pteline.errors import InputError
 from pteline.model.reader import read_checkpoint
 from pteline.runtime.generation import Sampling
@@ -34,9 +34,9 @@ def seeing(made_once):
 def answer_here(project, prompts, count=4, **given):
     bundle = find_bundle(project.releases)
     where = {"model": bundle.folder / "model.pte", "folder": bundle.folder, "tokens": bundle.manifest.tokens}
-    prompting = Prompting(prompts=prompts, raw=False, model_mode=None, kv_updater=None, **given)
+    prompting = Prompting(prompts=prompts, **given)
     file = OwnFile(backend="xnnpack", context=CONTEXT, kv_updater=None, **where)
-    return answer_from_bundle(file, prompting, Sampling(max_new_tokens=count)).outputs
+    return Answerer(file).answer(prompting, Sampling(max_new_tokens=count)).outputs
 
 
 def test_generate_carries_the_position_through_turns_with_a_picture_in_each(seeing):
@@ -142,9 +142,8 @@ def test_generate_runs_a_file_that_someone_else_exported(seeing, tmp_path):
     arguments = ("--image", "0.png", "--prompt", "What?", "--max-new-tokens", 4, "--model", "checkpoint")
     assert seeing.json("generate", path, *arguments)["outputs"][0]["tokens"] == expected
 
-    prompting = Prompting(prompts=["a"], raw=False, model_mode=None, kv_updater=None)
     with pytest.raises(InputError, match="Name the file's checkpoint with --model"):
-        answer_from_bare_file(path, tmp_path, prompting, Sampling(max_new_tokens=1))
+        Answerer(BareFile(model=path, folder=tmp_path))
 
 
 def test_inspect_refuses_swapped_arguments_and_old_names_and_says_which(tmp_path):

@@ -34,7 +34,7 @@ def test_model_output_and_users_text_stay_text_in_both_reports(published, tmp_pa
     verdict = judge(verdict.measurements.model_copy(update={"answers": answers}), verdict.gates)
     quality = verdict.measurements.quality
     earlier = EarlierRelease(version=1, size_bytes=9, quality=quality, changes=[HOSTILE], is_comparable=True)
-    write_reports(tmp_path, HOSTILE, verdict, figures.model_copy(update={"earlier": earlier}), {})
+    write_reports(tmp_path, HOSTILE, verdict, figures.model_copy(update={"earlier": earlier}), {}, {"adapter": HOSTILE})
     markdown = MarkdownIt("commonmark").enable("table")
     markdown.validateLink = lambda address: True
     for html in ((tmp_path / "report.html").read_text(), markdown.render((tmp_path / "report.md").read_text())):
@@ -49,9 +49,9 @@ def test_the_float_answers_are_transformers_own(published):
 
     model = AutoModelForCausalLM.from_pretrained(published.folder / "checkpoint")
     stored = json.loads((published.artifact("calibrate reference").folder / "answers.json").read_text())["answers"]
-    assert len({len(answer["prompt_tokens"]) for answer in stored.values()}) == 3
+    assert len({len(answer["question"]["tokens"]) for answer in stored.values()}) == 3
     for answer in stored.values():
-        prompt = model.lm_head.weight.new_tensor([answer["prompt_tokens"]]).long()
+        prompt = model.lm_head.weight.new_tensor([answer["question"]["tokens"]]).long()
         expected = model.generate(prompt, max_new_tokens=40, do_sample=False)[0, prompt.shape[1] :].tolist()
         assert answer["tokens"] == [token for token in expected if token != 1]
 

@@ -28,7 +28,14 @@ def test_a_cold_run_prints_one_json_document_and_nothing_else(first_run):
 def test_the_bundle_holds_what_its_manifest_says(first_run):
     (bundle,) = first_run.releases.glob("0001-*")
     manifest = json.loads((bundle / "manifest.json").read_text())
-    names = ["chat_template.jinja", "model.pte", "report.html", "tokenizer.json", "tokenizer_config.json"]
+    names = [
+        "chat_template.jinja",
+        "golden.json",
+        "model.pte",
+        "report.html",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]
     assert manifest["files"] == {name: hashlib.sha256((bundle / name).read_bytes()).hexdigest() for name in names}
     assert manifest["format_version"] == 1
     assert manifest["config"]["targets"]["cpu"]["max_kl"] == 0.3

@@ -57,7 +57,17 @@ def test_a_new_checkpoint_makes_one_release_and_a_broken_one_none(published, buc
 
         assert {"tiny-cpu-report", "tiny-figures"} <= {artifact["key"] for artifact in read(server, "artifacts")}
         form = server.get("/api/deployments/name/pteline-export/tiny").json()["parameter_openapi_schema"]["properties"]
-        assert list(form) == ["config", "targets", "source", "revision", "effort", "overrides"]
+        assert list(form) == [
+            "config",
+            "targets",
+            "source",
+            "revision",
+            "effort",
+            "overrides",
+            "adapter",
+            "channel",
+            "note",
+        ]
         assert server.get("/api/hello", headers={"Host": "evil.example"}).status_code == 400
         preflight = {"Origin": "http://evil.example", "Access-Control-Request-Method": "POST"}
         assert "access-control-allow-origin" not in server.options("/api/flows/", headers=preflight).headers
@@ -118,7 +128,7 @@ def test_a_run_is_started_from_the_ui_and_its_report_is_seen_there(published, br
         assert run["state"]["message"] == "Published cpu as version 1."
         browser.get(f"{server.base_url}/v2/runs/flow-run/{run['id']}")
         click("//*[@role='tab'][contains(., 'Task Runs')]")
-        assert browser.find_element("xpath", "//a[contains(., 'validate cpu gates')]").is_displayed()
+        assert browser.find_element("xpath", "//a[contains(., 'validate cpu')]").is_displayed()
         click("//*[@role='tab'][contains(., 'Artifacts')]")
         click("//a[contains(., 'tiny-cpu-report')]")
         assert browser.find_element("xpath", "//li[contains(., 'may be 0.4375')]").is_displayed()

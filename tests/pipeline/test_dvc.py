@@ -11,18 +11,21 @@ import pytest
 from bundles import publish
 from project import CONFIG, DVC_CONFIG, ROOT, STAGES, Project, reused
 from pteline.cli.app import invoke
-from pteline.cli.init import dvc_pipeline
+from pteline.cli.init import dvc_pipeline, prefect_deployments
 from pteline.cli.run import run_stage
 from pteline.cli.terminal import Terminal
 from pteline.config import load_config
 from pteline.errors import InputError
+from pteline.pipeline.dvc_inputs import dependencies_of
 from pteline.request.dvc_project import record_releases
 from pteline.store.channels import promote, roll_back
 from pteline.store.releases import ReleaseStore
 
 
 def test_this_repositorys_pipeline_is_the_one_that_init_writes():
-    assert (ROOT / "dvc.yaml").read_text() == dvc_pipeline("configs/smollm2-135m.yaml", None)
+    config = "configs/smollm2-135m.yaml"
+    assert (ROOT / "dvc.yaml").read_text() == dvc_pipeline(config, dependencies_of(load_config(ROOT / config)))
+    assert (ROOT / "prefect.yaml").read_text() == prefect_deployments(config, "smollm2-135m")
 
 
 def test_init_quotes_the_source_and_overwrites_nothing(project):

@@ -39,6 +39,7 @@ class OpenvinoOptions(TargetOptions):
 
 class Openvino(Backend[OpenvinoOptions]):
     name = "openvino"
+    tools = EXACT_TOOLS
     title = "OpenVINO"
     delegate_id = "OpenvinoBackend"
     options = OpenvinoOptions

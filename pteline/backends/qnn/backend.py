@@ -5,6 +5,7 @@ from pteline.backends.qnn.options import DELEGATE_ID, QnnOptions
 from pteline.backends.qnn.runner import static_runner
 from pteline.backends.qnn.sdk import find_sdk, load_sdk
 from pteline.backends.qnn.socs import Feature, Soc, first_architecture_with
+from pteline.backends.qnn.traffic import TRAFFIC_FILE
 from pteline.deferred import Job, deferred_imports
 from pteline.device.qualcomm import SDK
 from pteline.errors import InputError
@@ -35,6 +36,7 @@ _FEATURE_WORDS = {"kv16": "a 16-bit KV cache", "block_quantization": "block quan
 
 class Qnn(Backend[QnnOptions]):
     name = "qnn"
+    tools, notes = (SDK,), (TRAFFIC_FILE,)
     title = "NPU"
     delegate_id = DELEGATE_ID
     options = QnnOptions

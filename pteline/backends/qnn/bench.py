@@ -18,6 +18,7 @@ from pteline.checkpoint.frontend import STORY_PROMPT
 from pteline.evaluation.bench import Bench, Files, Findings, MediaFindings
 from pteline.evaluation.checks import no_problems, tensors_match
 from pteline.evaluation.exams import MediaExam, TextExam
+from pteline.evaluation.greedy import simulated_answers
 from pteline.evaluation.logits import RecordedLogits, compare
 from pteline.evaluation.measurements import TWIN, Answer, Check, FileRun
 from pteline.evaluation.metrics import Window, difference, excess_of, sqnr_db
@@ -35,8 +36,9 @@ from pteline.store.bundle import MODEL_FILE, STATIC_MULTIMODAL_RUNNER, STATIC_RU
 
 _EMULATOR = "Qualcomm's emulator on the host"
 _EMULATOR_NOTE = (
-    "Qualcomm's emulator is too slow to score the whole text, so quality comes from the simulation, and the emulator "
-    "is checked against that. The stock runner did not run; the file was checked against its contract."
+    "Qualcomm's emulator is too slow to score the whole text, so quality and all answers but the story come from the "
+    "simulation, and the emulator is checked against that. The stock runner did not run; the file was checked against "
+    "its contract."
 )
 _TWIN_NOTE = (
     "The emulator cannot load shared weights, so it ran a twin: the same graphs, compiled again without sharing. "
@@ -67,7 +69,7 @@ class EmulatorBench(Bench):
         load_sdk()
         with on_one_core():
             graphs, parameters = static_model(load_program(self._runnable)), parameter_count(self.checkpoint.spec)
-            chunk, first = graphs.prefill and graphs.prefill_length, min(len(story.prompt_tokens), len(fed) // 4)
+            chunk, first = graphs.prefill and graphs.prefill_length, min(len(story.question.tokens), len(fed) // 4)
             seen = emulate(graphs, plan_calls(len(fed), chunk, parameters, first), fed, supplied)
         del graphs
         windows = {
@@ -81,6 +83,8 @@ class EmulatorBench(Bench):
             ran.record(windows[is_prefill], seen[is_prefill].logits(windows[is_prefill]))
         spots = exam.whole.window(ran.positions(windows[False]))
         runs = [FileRun.of(self.files.path, [] if twin else [_EMULATOR])]
+        answering = partial(simulated_answers, self.simulation(), self.checkpoint.tokenizer())
+        answers = self.sample_answers(answering, [a for a in exam.float_answers.fitting(len(fed) - 1) if a != story])
         return Findings(
             simulated_text=exam.text,
             ran=ran,
@@ -88,7 +92,7 @@ class EmulatorBench(Bench):
             parity_kl=compare(self.simulated, ran, [spots]).kl,
             checks=checks,
             runs=runs + ([FileRun.of(twin, [_EMULATOR], TWIN)] if twin else []),
-            answers=self._greedy_start(STORY_PROMPT, ran, spots, story.prompt_tokens, story.tokens),
+            answers=answers + self._greedy_start(STORY_PROMPT, ran, spots, story.question.tokens, story.tokens),
             notes=[
                 _EMULATOR_NOTE,
                 *[_TWIN_NOTE] * bool(twin),

@@ -1,6 +1,7 @@
 """The NPU's graph in float arithmetic, with each result rounded as the NPU stores it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -133,8 +134,17 @@ class NpuLogits(Logits):
         self._ops, self._whole, self.on_cache = Simulator(model, rounding), model.graph, on_cache
         self._operators = NpuOperators(self._ops, from_embeddings(model.graph))
 
-    @torch.no_grad()
     def states(self, texts: list[list[int]], on_block: OnBlock | None) -> list[Tensor]:
+        return self._residuals(texts, None, on_block)
+
+    @torch.no_grad()
+    def following(self, pieces: list[list[int]], pasts: list[dict[str, Any]]) -> list[Tensor]:
+        return [self.head(residual, [-1])[0] for residual in self._residuals(pieces, pasts, None)]
+
+    @torch.no_grad()
+    def _residuals(
+        self, texts: list[list[int]], pasts: list[dict[str, Any]] | None, on_block: OnBlock | None
+    ) -> list[Tensor]:
         first, *layers, _ = self._operators.graph.blocks
         edge = self._operators.edge_of([first]).name  # the tokens, or what the runner makes of them
         taken = (value_of(self._whole.nodes, values, edge, self._ops.plain) for values in inputs_of(texts))
@@ -142,7 +152,8 @@ class NpuLogits(Logits):
         for done, layer in enumerate(layers, start=1):
             self.forget()
             for number, text in enumerate(texts):
-                residuals[number] = self._run_in_chunks(layer, residuals[number], text)
+                past = pasts[number].setdefault(layer.name, {}) if pasts else {}
+                residuals[number] = self._run_in_chunks(layer, residuals[number], text, past)
             if on_block:
                 on_block(done, len(layers))
         self.forget()
@@ -154,8 +165,8 @@ class NpuLogits(Logits):
     def forget(self) -> None:
         self._ops.plain.forget()
 
-    def _run_in_chunks(self, layer: Block, x: Tensor, text: list[int]) -> Tensor:
-        results, past, start = [], dict[str, Cache[Tensor]](), 0
+    def _run_in_chunks(self, layer: Block, x: Tensor, text: list[int], past: dict[str, Cache[Tensor]]) -> Tensor:
+        results, start = [], next((cache.keys.shape[3] for cache in past.values()), 0)
         for chunk in x.split(_CHUNK, 2):
             stop = start + (length := chunk.shape[2])
             mask = self._ops.convert(MASK, torch.full((1, 1, length, stop), HIDDEN).triu(start + 1))
@@ -168,7 +179,8 @@ class NpuLogits(Logits):
                     torch.cat([old.keys, new[scope].keys], 3), torch.cat([old.values, new[scope].values], 2)
                 )
             results.append(result)
-            past, start = new, stop
+            past |= new
+            start = stop
         for scope, cache in past.items():
             if self.on_cache:
                 self.on_cache(text, scope, cache)

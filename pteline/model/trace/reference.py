@@ -42,8 +42,8 @@ class WholeReference:
             return self._model(torch.zeros(1, 1, dtype=torch.int64), use_cache=False).logits[0]
 
     @torch.no_grad()
-    def answers(self, prompts: list[list[int]], count: int, stop_texts: Sequence[str] = ()) -> list[list[int]]:
-        return [self._answer(prompt, count, stop_texts) for prompt in prompts]
+    def answers(self, prompts: list[list[int]], counts: list[int], stop_texts: Sequence[str] = ()) -> list[list[int]]:
+        return [self._answer(prompt, count, stop_texts) for prompt, count in zip(prompts, counts, strict=True)]
 
     def _answer(self, prompt: list[int], count: int, stop_texts: Sequence[str]) -> list[int]:
         tokenizer, answer, cache = self._tokenizer, list[int](), None

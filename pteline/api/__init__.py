@@ -1,0 +1,1 @@
+"""Private. What the public functions and the commands both call."""
