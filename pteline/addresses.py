@@ -1,5 +1,6 @@
 """Addresses as people write them, and keeping credentials out of them."""
 
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ _USER_INFO = re.compile(r"(?<=://)[^\s/:@]*:(?!\d+/)\S*@|(?<=://)(?<!ssh://)[^\s
 _QUERY = re.compile(r"(://[^\s?]*)\?\S*=\S*")  # as a signed address has
 _VARIABLE = re.compile(r"\$\{?\w+\}?|\$\(\w+\)|%\w+%|\{\{.*?\}\}|<\w+>")
 _SCHEME = re.compile(r"\s*([\w.@-]+:|s3//)", re.IGNORECASE)
+PathLike = str | os.PathLike[str]  # a path or an address, as the public functions take it
 
 
 def check_spelling(place: str, base: Path) -> None:

@@ -1,11 +1,10 @@
 """The operations on releases. `name` is a release's name; or its config, which also gives the remote and limits."""
 
 import builtins
-import os
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pteline.addresses import folder_for
+from pteline.addresses import PathLike, folder_for
 from pteline.api.results import (
     ChannelMove,
     Comparison,
@@ -31,16 +30,14 @@ with deferred_imports():
 
 __all__ = ["diff", "history", "list", "promote", "pull", "rollback", "show", "verify"]
 
-Place = str | os.PathLike[str]
-
 
 def list(
-    name: Place | None = None,
+    name: PathLike | None = None,
     *,
     target: str | None = None,
     channel: str | None = None,
-    remote: Place | None = None,
-    workspace: Place | None = None,
+    remote: PathLike | None = None,
+    workspace: PathLike | None = None,
 ) -> Listing:
     """Return every release, or only the one that `channel` points to."""
     shelf, rows = open_shelf(name, target, remote, workspace), []
@@ -53,14 +50,14 @@ def list(
 
 
 def show(
-    name: Place,
+    name: PathLike,
     *,
     target: str | None = None,
     channel: str | None = None,
     version: int | None = None,
-    file: Place | None = None,
-    remote: Place | None = None,
-    workspace: Place | None = None,
+    file: PathLike | None = None,
+    remote: PathLike | None = None,
+    workspace: PathLike | None = None,
 ) -> Shown:
     """Return which weights, data and code made a release. `file` finds it from a copy of one of its files."""
     shelf, which = open_shelf(name, target, remote, workspace), which_release(channel, version, file)
@@ -70,15 +67,15 @@ def show(
 
 
 def pull(
-    name: Place,
-    to: Place,
+    name: PathLike,
+    to: PathLike,
     *,
     target: str | None = None,
     channel: str | None = None,
     version: int | None = None,
     app: bool = False,
-    remote: Place | None = None,
-    workspace: Place | None = None,
+    remote: PathLike | None = None,
+    workspace: PathLike | None = None,
 ) -> Pulled:
     """Download a release and verify it. With `app`, take only what an app ships."""
     slot, which = open_shelf(name, target, remote, workspace).only(), which_release(channel, version)
@@ -93,7 +90,7 @@ def pull(
 
 
 def promote(
-    name: Place,
+    name: PathLike,
     *,
     target: str | None = None,
     channel: str = STABLE,
@@ -101,8 +98,8 @@ def promote(
     origin: str | None = None,
     force: bool = False,
     note: str | None = None,
-    remote: Place | None = None,
-    workspace: Place | None = None,
+    remote: PathLike | None = None,
+    workspace: PathLike | None = None,
 ) -> Moved:
     """Verify `latest`, a `version` or the release of the channel `origin`, and point `channel` to it."""
     shelf, channel, warnings = open_shelf(name, target, remote, workspace), checked_channel(channel), dict[str, None]()
@@ -122,14 +119,14 @@ def promote(
 
 
 def rollback(
-    name: Place,
+    name: PathLike,
     *,
     target: str | None = None,
     channel: str | None = None,
     version: int | None = None,
     note: str | None = None,
-    remote: Place | None = None,
-    workspace: Place | None = None,
+    remote: PathLike | None = None,
+    workspace: PathLike | None = None,
 ) -> Moved:
     """Point a channel back to where it was, or to `version`. The default is `stable`, or else `latest`."""
     slot = open_shelf(name, target, remote, workspace).only()
@@ -141,12 +138,12 @@ def rollback(
 
 
 def history(
-    name: Place,
+    name: PathLike,
     *,
     target: str | None = None,
     channel: str | None = None,
-    remote: Place | None = None,
-    workspace: Place | None = None,
+    remote: PathLike | None = None,
+    workspace: PathLike | None = None,
 ) -> History:
     """Return who moved each channel, when and why."""
     slot = open_shelf(name, target, remote, workspace).only()
@@ -159,13 +156,13 @@ def history(
 
 
 def verify(
-    name: Place,
+    name: PathLike,
     *,
     target: str | None = None,
     channel: str | None = None,
     version: int | None = None,
-    remote: Place | None = None,
-    workspace: Place | None = None,
+    remote: PathLike | None = None,
+    workspace: PathLike | None = None,
 ) -> Verification:
     """Read every object, or those of one release, and return which are missing or altered."""
     shelf, which, results = open_shelf(name, target, remote, workspace), which_release(channel, version), {}
@@ -180,13 +177,13 @@ def verify(
 
 
 def diff(
-    name: Place,
+    name: PathLike,
     old: int | str | None = None,
     new: int | str | None = None,
     *,
     target: str | None = None,
-    remote: Place | None = None,
-    workspace: Place | None = None,
+    remote: PathLike | None = None,
+    workspace: PathLike | None = None,
 ) -> Comparison:
     """Return what differs between two versions or channels: by default `stable`, or the one before, and `latest`."""
     slot = open_shelf(name, target, remote, workspace).only()

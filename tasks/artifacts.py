@@ -34,6 +34,7 @@ def attach_figures(summary: Summary) -> None:
             "KL": f"{metrics.kl:.4f}",
             "perplexity": f"{metrics.perplexity:.2f}",
             "top-1": f"{metrics.top1:.1%}",
+            **({} if metrics.pass_rate is None else {"pass rate": f"{metrics.pass_rate:.1%}"}),
             "scored": "in simulation" if metrics.simulated else "on the host",
         }
         for name, target in summary.targets.items()

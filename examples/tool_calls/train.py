@@ -60,7 +60,7 @@ if __name__ == "__main__":
     parser.add_argument("base")
     parser.add_argument("logs", type=Path)
     parser.add_argument("out")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rate", type=float, default=1e-3)
     parser.add_argument("--modules", default=".*_proj", help="a pattern for the linears to adapt")
     train(**vars(parser.parse_args()))

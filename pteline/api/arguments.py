@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pteline.addresses import PathLike
 from pteline.config import Config, config_from, load_config, setting
 from pteline.store.entries import TRIAL
 
-Place = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
 
 
@@ -30,11 +30,11 @@ def as_settings(overrides: Overrides, channel: str | None = None, note: str | No
     return [*listed(overrides), *setting("publish.channel", channel), *setting("publish.note", note)]
 
 
-def as_json(config: Place | Mapping[str, Any]) -> str | dict[str, Any]:
+def as_json(config: PathLike | Mapping[str, Any]) -> str | dict[str, Any]:
     return json.loads(json.dumps(dict(config), default=str)) if isinstance(config, Mapping) else os.fspath(config)
 
 
-def configured(config: Place | Mapping[str, Any], settings: Sequence[str]) -> Config:
+def configured(config: PathLike | Mapping[str, Any], settings: Sequence[str]) -> Config:
     given = as_json(config)
     if isinstance(given, str):
         return load_config(Path(given), settings)

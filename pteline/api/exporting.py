@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pteline.api.arguments import Overrides, Place, as_json, as_settings, configured, listed
+from pteline.addresses import PathLike
+from pteline.api.arguments import Overrides, as_json, as_settings, configured, listed
 from pteline.cache.slots import available_cores
 from pteline.deferred import deferred_imports
 from pteline.errors import InputError, PtelineError
@@ -36,26 +37,26 @@ class Progress(Record):
 
 
 def plan(
-    config: Place | Mapping[str, Any],
+    config: PathLike | Mapping[str, Any],
     *,
     targets: Sequence[str] | None = None,
     overrides: Overrides = (),
     jobs: int | None = None,
-    workspace: Place | None = None,
+    workspace: PathLike | None = None,
 ) -> Plan:
     """Check a config, its checkpoint and its data, and return what a run would do."""
     return make_plan(_request(config, as_settings(overrides), targets, workspace), _checked(jobs))
 
 
 def run(
-    config: Place | Mapping[str, Any],
+    config: PathLike | Mapping[str, Any],
     *,
     targets: Sequence[str] | None = None,
     overrides: Overrides = (),
     channel: str | None = None,
     note: str | None = None,
     jobs: int | None = None,
-    workspace: Place | None = None,
+    workspace: PathLike | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Summary:
     """Export, validate and publish. Bad input raises; a target that is rejected or fails says so in the result."""
@@ -90,7 +91,7 @@ def run_export(execution: Execution) -> Summary:
 
 
 def _request(
-    config: Place | Mapping[str, Any], settings: list[str], targets: Sequence[str] | None, workspace: Place | None
+    config: PathLike | Mapping[str, Any], settings: list[str], targets: Sequence[str] | None, workspace: PathLike | None
 ) -> Request:
     return prepare(configured(config, settings), Workspace(root_or_default(workspace)), listed(targets))
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from pteline.addresses import PathLike
 from pteline.api.answering import QUESTION_FILE, Asking, BareFile, Generated, OwnFile, Prompting, keep_answering
 from pteline.backends import BACKENDS, check_runnable
 from pteline.checkpoint.source import absolute_source, fetch
@@ -28,8 +29,6 @@ from pteline.store.releases import find_bundle
 from pteline.store.workspace import find_stand_in, root_or_default
 
 __all__ = ["LoadedModel", "Output", "load"]
-
-Place = str | os.PathLike[str]
 
 
 class LoadedModel:
@@ -47,8 +46,8 @@ class LoadedModel:
         system: str | None = None,
         tools: Sequence[dict[str, Any]] | None = None,
         messages: Sequence[dict[str, Any]] = (),
-        images: Sequence[Place] = (),
-        audio: Sequence[Place] = (),
+        images: Sequence[PathLike] = (),
+        audio: Sequence[PathLike] = (),
         raw: bool = False,
         max_new_tokens: int = DEFAULT_NEW_TOKENS,
         temperature: float = 0.0,
@@ -123,7 +122,7 @@ class LoadedModel:
         return questions, bell, noting(self._stack.enter_context(start_child(call)))
 
 
-def load(bundle: Place, *, model: str | None = None, workspace: Place | None = None) -> LoadedModel:
+def load(bundle: PathLike, *, model: str | None = None, workspace: PathLike | None = None) -> LoadedModel:
     """Open a bundle, or a target's folder in a release store. For a bare .pte, `model` names its checkpoint."""
     return LoadedModel(open_file(Path(bundle), model, root_or_default(workspace)))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pteline.addresses import PathLike
 from pteline.errors import InputError, suggestion
 from pteline.files import file_digest
 from pteline.store.entries import LATEST, STABLE, Entry, channel_name
@@ -14,8 +15,6 @@ from pteline.store.workspace import Workspace, root_or_default
 
 if TYPE_CHECKING:
     from pteline.config import Config
-
-Place = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Shelf:
         raise InputError(f"{file} is in no release of {self.slots[0].name} in {self.remote}. Check NAME and --remote.")
 
 
-def open_shelf(given: Place | None, target: str | None, store: Place | None, workspace: Place | None) -> Shelf:
+def open_shelf(given: PathLike | None, target: str | None, store: PathLike | None, workspace: PathLike | None) -> Shelf:
     from pteline.config import absolute_remote, load_config
 
     try:
@@ -89,7 +88,7 @@ def open_shelf(given: Place | None, target: str | None, store: Place | None, wor
     return Shelf(remote, chosen, config)
 
 
-def which_release(channel: str | None, version: int | None, file: Place | None = None) -> int | str:
+def which_release(channel: str | None, version: int | None, file: PathLike | None = None) -> int | str:
     if sum(given is not None for given in (channel, version, file)) > 1:
         raise InputError("Choose the release in one way: by a channel, by a version, or by a file.")
     return version or checked_channel(channel or LATEST)

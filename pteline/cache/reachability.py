@@ -10,9 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-import pteline
-
-PACKAGE = Path(pteline.__file__).parent
+PACKAGE = Path(__file__).parents[1]
 
 Name = tuple[str, str]  # a module, and a name in it; EVERYTHING for the whole module
 

@@ -35,7 +35,7 @@ def converse(terminal: Terminal, model: LoadedModel, start: Chat, sampling: Samp
                 terminal.note(note, "yellow")
         notes.update(generated.notes)
 
-    with model:
+    with model, contextlib.suppress(KeyboardInterrupt):
         if messages and messages[-1]["role"] not in ("system", "assistant"):
             reply()
         for line in _lines(terminal):

@@ -35,7 +35,7 @@ class FloatAnswer(Record):
 
 class FloatAnswers(Stored):
     most_tokens: int
-    answers: dict[str, FloatAnswer]  # by label
+    answers: dict[str, FloatAnswer]  # by the question's text
     is_built_in: bool
 
     def fitting(self, longest_prompt: int) -> list[FloatAnswer]:

@@ -4,6 +4,7 @@ import json
 import re
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pteline.checkpoint.tokenizer import Tokenizer
 from pteline.data.rows import Chat
@@ -81,7 +82,7 @@ def check_examples(data: Data, match: Match) -> list[Chat]:
         )
     for chat in chats:
         last = chat.messages[turn] if (turn := max(assistant_turns(chat), default=0)) else {}
-        content = str(last.get("content") or "").strip()
+        content = _content(last)
         if not (content or (last.get("tool_calls") and match != "regex")):
             what = "a pattern" if match == "regex" else "an expected answer"
             raise InputError(f"{chat.place} lacks a prompt, or {what} as the assistant's last turn. Add it.")
@@ -139,11 +140,17 @@ def pass_rate(examples: Examples, graded: list[Graded]) -> TaskScore:
     )
 
 
+def _content(turn: dict[str, Any]) -> str:
+    """Return it without outer whitespace. A pattern may end in a space that it escapes."""
+    text = str(turn.get("content") or "").lstrip()
+    return text[: len(text.rstrip()) + text.rstrip().endswith("\\")]
+
+
 def _example(chat: Chat, tokenizer: Tokenizer, match: Match, most_tokens: int | None) -> Example:
     last, tokens = chat.messages[-1], tokens_of(chat, tokenizer)
     (span,) = spans_of(chat, [len(chat.messages) - 1], tokenizer)
     calls = [call.get("function", call) if isinstance(call, dict) else call for call in last.get("tool_calls") or []]
-    expected, calls_only = str(last["content"] or "").strip(), False
+    expected, calls_only = _content(last), False
     if match != "regex":  # decoded as an answer is, which leaves special tokens out
         said = [token for token in tokens[span.start : span.stop] if token not in tokenizer.settings.stop_ids]
         calls_only = bool(calls) and not re.search("tool_calls", tokenizer.chat_template or "")

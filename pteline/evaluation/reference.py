@@ -33,7 +33,7 @@ def score_reference(out: Path, checkpoint: Checkpoint, validation_text: TextSour
         each for each in sample_questions(validation_text, tokenizer) if len(each.tokens) < spec.longest_context
     ]
     found = in_batches(reference.answers, spec, [each.tokens for each in questions], [count] * len(questions))
-    answers = {q.label: FloatAnswer(question=q, tokens=tokens) for q, tokens in zip(questions, found, strict=True)}
+    answers = {q.text: FloatAnswer(question=q, tokens=tokens) for q, tokens in zip(questions, found, strict=True)}
     FloatAnswers(most_tokens=count, answers=answers, is_built_in=validation_text.is_built_in).write(out / ANSWERS_FILE)
 
 

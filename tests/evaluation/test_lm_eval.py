@@ -46,6 +46,19 @@ def test_tasks_score_the_file_and_its_float_model_as_transformers_does(published
     assert 0 < abs(math.log(results["ending"]["value"] / results["ending"]["float_value"])) < 3
     assert 0 < abs(results["whole"]["value"] / results["whole"]["float_value"] - 1) < 0.1
 
+    gates = "validation.tasks={ending: {max: 1}, writing: {min: 0}}"
+    settings = ("--set", gates, "--set", "validation.task_folder=my tasks")
+    target = published.stage("publish", *settings, expect=3, **offline)
+    assert target["cause"] == "tasks" and "perplexity on ending" in target["error"]["message"]
+    assert target["metrics"]["tasks"]["ending"] == pytest.approx(
+        {"perplexity": results["ending"]["value"], "float_perplexity": math.exp(sum(losses) / 3)}, rel=1e-3
+    )
+    mistaken = ("--set", "validation.tasks.writing.metric=exact")
+    assert (
+        "Did you mean 'exact_match'"
+        in published.call("plan", "pteline.yaml", *settings, *mistaken, expect=2, **offline).stderr
+    )
+
 
 @pytest.mark.parametrize(
     ("arguments", "words"),

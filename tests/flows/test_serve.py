@@ -1,13 +1,16 @@
 """`pteline serve`: a real Prefect server, its UI, and the watch flow."""
 
+import json
+import re
 import shutil
 import socket
+import sys
 import time
 
 import pytest
 
 from bundles import publish
-from project import serving, wait_until
+from project import STAGES, serving, wait_until
 from pteline.store.releases import ReleaseStore
 from s3_server import KEY_ID, SECRET
 
@@ -75,6 +78,48 @@ def test_a_new_checkpoint_makes_one_release_and_a_broken_one_none(published, buc
     assert not any(secret.encode() in content for content in kept for secret in (KEY_ID, SECRET))
 
 
+OWN_FLOW = """
+import json, pteline
+from prefect import flow
+from prefect.deployments import run_deployment
+
+@flow(name="weekly")
+def weekly():
+    return pteline.run("pteline.yaml", note="from a flow")
+
+def deployed(**parameters):
+    return run_deployment("pteline-export/tiny", parameters=parameters, poll_interval=0.5).state.result()
+
+results = [weekly(), deployed(overrides=["validation.max_kl=0.29"])]
+try:
+    deployed(overrides=["validation.max_kl=0.001"])
+except pteline.GateError as error:
+    results.append(error.summary)
+print(json.dumps([[each.targets["cpu"].status, each.targets["cpu"].channel] for each in results]))
+"""
+
+
+def test_an_export_is_a_subflow_of_the_users_and_a_deployment_returns_its_result(published):
+    shutil.rmtree(published.workspace / "releases")
+    (published.folder / "own.py").write_text(OWN_FLOW)
+    with serving(published) as server:
+        settings = {"PREFECT_API_URL": f"{server.base_url}/api", "PREFECT_HOME": str(published.folder / "home")}
+        told = published.call("own.py", program=sys.executable, PREFECT_LOGGING_LEVEL="CRITICAL", **settings).stdout
+        assert json.loads(told) == [["published", "latest"], ["published", "trial"], ["rejected", None]]
+        (own,) = read(server, "flow_runs", flows={"name": {"any_": ["weekly"]}})
+        (inner,) = read(server, "flow_runs", flow_runs={"parent_flow_run_id": {"any_": [own["id"]]}})
+        assert inner["state"]["message"] == "Published cpu as version 1."
+
+        trial = {"state": {"type": {"any_": ["COMPLETED"]}}, "deployment_id": {"is_null_": False}}
+        (run,) = read(server, "flow_runs", flow_runs=trial)
+        lines = [
+            log["message"]
+            for log in read(server, "logs", logs={"flow_run_id": {"any_": [run["id"]]}})
+            if log["task_run_id"]
+        ]
+        assert "quantize cpu: reused" in lines and all(re.search("|".join(STAGES), line) for line in lines)
+
+
 def test_serve_refuses_what_cannot_work(project):
     assert "would let others run code" in project.call("serve", "pteline.yaml", "--host", "0.0.0.0", expect=2).stderr
     shutil.copy(project.folder / "pteline.yaml", project.folder / "copy.yaml")
@@ -125,7 +170,7 @@ def test_a_run_is_started_from_the_ui_and_its_report_is_seen_there(published, br
         click("//button[normalize-space()='Submit']")
         ended = {"deployment_id": {"any_": [deployment]}, "state": {"type": {"any_": ["COMPLETED", "FAILED"]}}}
         (run,) = wait_until(lambda: read(server, "flow_runs", flow_runs=ended))
-        assert run["state"]["message"] == "Published cpu as version 1."
+        assert run["state"]["message"] == "Published cpu as version 1, on the channel trial."
         browser.get(f"{server.base_url}/v2/runs/flow-run/{run['id']}")
         click("//*[@role='tab'][contains(., 'Task Runs')]")
         assert browser.find_element("xpath", "//a[contains(., 'validate cpu')]").is_displayed()

@@ -20,6 +20,7 @@ from pteline.pipeline.dvc_inputs import dependencies_of
 from pteline.request.dvc_project import record_releases
 from pteline.store.channels import promote, roll_back
 from pteline.store.releases import ReleaseStore
+from tiny import load_model
 
 
 def test_this_repositorys_pipeline_is_the_one_that_init_writes():
@@ -100,7 +101,7 @@ def test_dvc_works_in_a_users_folder_after_init(published):
     plots = json.loads(call("dvc", "plots", "diff", "--json"))["data"]
     assert len(plots) == 3 and "estimated_kl" in json.dumps(plots["outputs/plots/size/cpu.json"])
     target = project.run()
-    assert (reused(target), target["version"]) == (STAGES, 2)
+    assert (reused(target), target["version"]) == (STAGES[:-1], 2)  # the experiment moved only `trial`
 
     def rerun():
         return re.findall(r"Running stage '(\w+)'", call("dvc", "repro"))
@@ -158,6 +159,35 @@ def test_a_run_records_its_release_so_that_a_fresh_clone_pulls_the_same_bytes(pu
     assert (clone.folder / place).read_bytes() == (clone.folder / "got.pte").read_bytes() == first
     project.shell("git checkout -q first && dvc checkout")
     assert (project.folder / place).read_bytes() == first
+
+
+def test_a_stage_that_writes_what_the_config_has_come_to_read_runs_before_anything_is_published(project, monkeypatch):
+    (project.folder / "pteline.yaml").unlink()
+    project.call("init", "checkpoint", "--prefect")
+    assert 'config: "pteline.yaml"' in (project.folder / "prefect.yaml").read_text()
+    (project.folder / "pteline.yaml").write_text(CONFIG.replace("calibration:\n", "calibration:\n  data: logs/*.txt\n"))
+    (project.folder / "logs").mkdir()
+    (project.folder / "logs" / "a.txt").write_text("Last week's words. " * 9)
+    with (project.folder / "dvc.yaml").open("a") as file:
+        file.write("  collect:\n    cmd: echo New words, and many more of them > logs/a.txt\n    outs: [logs/a.txt]\n")
+    assert "collect writes logs" in project.call("repro", program="dvc", expect=255).stderr
+    assert re.findall(r"Running stage '(\w+)'", project.shell("dvc repro plan")) == ["collect", "plan"]
+
+    monkeypatch.chdir(project.folder)
+    on_the_hub = load_config(Path("pteline.yaml"), ["model={source: team/base, adapter: ./next}"])
+    assert dependencies_of(on_the_hub) == (["logs", "next"], True)
+
+
+def test_init_writes_an_adapter_beside_its_base_and_says_where_that_came_from(project):
+    from peft import LoraConfig, get_peft_model
+
+    base = load_model(project.folder / "checkpoint")
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"])).save_pretrained(project.folder / "Week 7")
+    (project.folder / "pteline.yaml").unlink()
+    assert "from base_model_name_or_path" in project.call("init", "Week 7", "--no-dvc").stdout
+    assert 'source: "./checkpoint"\n  adapter: "./Week 7"' in (project.folder / "pteline.yaml").read_text()
+    planned = project.json("plan", "pteline.yaml", "--set", "model={source: Week 7}")
+    assert (planned["name"], planned["origins"]["base"]) == ("week-7", "./checkpoint")
 
 
 def test_recording_is_checked_before_the_work(project):

@@ -14,7 +14,8 @@ from pteline.evaluation.device_answers import judge_trials
 from pteline.evaluation.measurements import Simulation, Subject
 from pteline.files import file_digest
 from pteline.lab.android import run_on_phone
-from tiny import edit_tensors, save_tiny
+from tiny import edit_tensors, save_tiny, transformers_logits
+from weekly import write_rows
 
 pytestmark = needs_npu()
 
@@ -49,6 +50,19 @@ def test_the_bundle_says_what_ran_and_what_did_not(npu):
     for text in (report.read_text(), manifest["measurements"]["what_ran"], summary):
         assert "model.pte itself has not run. Its twin, compiled without shared weights, ran on: Qualcomm" in text
     assert "a call of prefill_forward reads" in report.read_text()
+
+
+def test_the_simulation_answers_examples_as_transformers_does(npu):
+    asked = {"Rain": "never said", "The kettle boiled over": ".", "A gate": ".", "She opened it, and left": "."}
+    write_rows(npu.folder / "mine.jsonl", [{"prompt": key, "completion": value} for key, value in asked.items()])
+    settings = "validation={examples: mine.jsonl, match: regex, max_new_tokens: 12, min_pass_rate: 0.8}"
+    target = npu.stage("validate", "--set", settings, expect=3)
+    assert (target["cause"], target["metrics"]["pass_rate"]) == ("examples", 0.75)
+    for example in json.loads(Path(target["report"]).with_name("validation.json").read_text())["examples"]:
+        prompt, answer = example["answer"]["question"]["tokens"], example["answer"]["tokens"]
+        rows = transformers_logits(npu.folder / "checkpoint", prompt + answer)[len(prompt) - 1 : -1]
+        # Each token is transformers' best, or nearly: an ordinary one lacks over 3 nats.
+        assert len(answer) == 12 and (rows.amax(1) - rows[range(12), answer]).max() < 0.2
 
 
 def test_the_emulator_agrees_with_the_simulation_and_is_never_timed(npu):
