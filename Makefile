@@ -18,9 +18,10 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	.venv/bin/pteline run $(CONFIG) --target cpu
+	.venv/bin/pteline run $(CONFIG) --target cpu --set targets.cpu.effort=draft
 	.venv/bin/pteline generate "$${PTELINE_WORKSPACE:-.pteline}/releases/smollm2-135m/cpu" \
 		--prompt "Explain in two sentences why the sky is blue." --max-new-tokens 80
+	@echo "That was a draft. For the more accurate default: .venv/bin/pteline run $(CONFIG) --target cpu"
 
 test: setup
 	.venv/bin/pytest $(IN_PARALLEL)

@@ -63,9 +63,10 @@ def cost_of(
     }
 
 
-def cold_run(target: str, folder: Path) -> tuple[dict[str, float], Path]:
+def cold_run(target: str, folder: Path, effort: str = "default") -> tuple[dict[str, float], Path]:
     """Of the shipped config: its cost, and its bundle."""
-    cost = cost_of([*PTELINE, "run", CONFIG, "--target", target, "--workspace", "workspace", "--json"], folder)
+    options = ["--target", target, "--set", f"targets.{target}.effort={effort}", "--workspace", "workspace", "--json"]
+    cost = cost_of([*PTELINE, "run", CONFIG, *options], folder)
     summary = json.loads((folder / "out").read_text())["targets"][target]
     lowering = sum(summary["stages"][stage]["seconds"] for stage in ("shard", "lower"))
     return cost | {"shard and lower, all steps summed (s)": round(lowering)}, Path(summary["bundle"])

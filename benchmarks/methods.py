@@ -10,7 +10,7 @@ from pteline.config import load_config
 from pteline.evaluation.logits import GraphLogits, ReferenceLogits, compare
 from pteline.evaluation.yardstick import yardstick_windows
 from pteline.model.graphs import graph_of
-from pteline.quant.calibration import gather_statistics
+from pteline.quant.calibration import gather_fisher, gather_statistics
 from pteline.quant.effort import TOKENS
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_COMMON, HEAD_MIX
 from pteline.quant.quantizer import quantize
@@ -47,7 +47,7 @@ def ladder(request):
         else:
             methods = methods.model_copy(update=switch)
         yield name, encodings, methods
-    for effort in ("default", "fast", "best"):
+    for effort in ("default", "fast", "draft", "best"):
         yield effort, target.encodings, request.methods(target, effort)
 
 
@@ -68,6 +68,8 @@ def main() -> None:
     expected = ReferenceLogits(checkpoint)
     (statistics := given.folder / "statistics").mkdir()
     gather_statistics(statistics, checkpoint, request.calibration, TOKENS["best"])
+    (fisher := given.folder / "fisher").mkdir()
+    gather_fisher(fisher, checkpoint, statistics)
 
     print("| | MB | KL | KL on code | CPU time (s) |\n|---|---|---|---|---|")
     for name, encodings, methods in ladder(request):
@@ -75,7 +77,7 @@ def main() -> None:
             continue
         (out := given.folder / name).mkdir()
         started = time.process_time()
-        quantize(out, checkpoint, encodings, methods, statistics)
+        quantize(out, checkpoint, encodings, methods, statistics, None if name == "draft" else fisher)
         seconds, ours = time.process_time() - started, GraphLogits(RoundingOperators(QuantizedModel(out)))
         ours.prepare(window for windows in exams for window in windows)
         scores = [compare(expected, ours, windows) for windows in exams]

@@ -36,7 +36,6 @@ def apply_gates(
     warnings: list[str],
     measured: Path,
     quantized: Path,
-    statistics: Path,
     reference: Path,
     releases: str,
     inputs: Inputs,
@@ -48,13 +47,14 @@ def apply_gates(
     replies: Path | None = None,
     float_replies: Path | None = None,
     task_scores: Path | None = None,
+    statistics: Path | None = None,
     on_device: Path | None = None,
     tuned: Path | None = None,
     encoder: Encodings | None = None,
     encoder_max_kl: float | None = None,
     shared_media: int = 0,
 ) -> None:
-    validation, calibration = (Windows.read(folder / WINDOWS_FILE) for folder in (reference, statistics))
+    calibration = Windows.read(statistics / WINDOWS_FILE).windows if statistics else []
     measurements = Measurements.read(measured / MEASUREMENTS_FILE)
     measurements = measurements.model_copy(update={"warnings": warnings + measurements.warnings})
     tasks, graded = TaskScores.read(task_scores / TASKS_FILE).scores if task_scores else [], []
@@ -68,7 +68,7 @@ def apply_gates(
     verdict = judge(
         measurements,
         gates,
-        overlap(validation, calibration.windows),
+        overlap(Windows.read(reference / WINDOWS_FILE), calibration),
         budget.max_bytes,
         stable,
         device,

@@ -25,11 +25,13 @@ _SMALLEST_KL = 1e-5  # a logarithmic axis has no zero
 
 
 def draw_plots(figures: Figures, measured: Measurements) -> dict[str, str]:
-    """By name. A float model has only `bytes`."""
+    """By name. A float model has only `bytes`, and a draft lacks `size`."""
     with matplotlib.rc_context(_STYLE):
         plots = {"bytes": _bytes_by_layer(figures.blocks)}
         if figures.frontier.points:
-            plots |= {"size": _size_against_kl(figures, measured), "error": _error_by_layer(figures.blocks)}
+            plots["size"] = _size_against_kl(figures, measured)
+        if any(block.error for block in figures.blocks):
+            plots["error"] = _error_by_layer(figures.blocks)
         return {name: _data_uri(axes.figure) for name, axes in plots.items()}
 
 

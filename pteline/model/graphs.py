@@ -9,6 +9,7 @@ from pteline.model.encoders.graph import encoder_graph
 from pteline.model.spec import HEAD, ModelSpec
 
 CacheKind = Literal["fixed", "paged"]
+HELD_BYTES = 550_000_000  # of float weights that stay in memory while transformers answers, since each token reads all
 
 
 def graph_of(spec: ModelSpec) -> Graph:

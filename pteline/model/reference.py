@@ -11,6 +11,7 @@ from pteline.checkpoint.names import THEIR_HEAD
 from pteline.ir.model import Weights
 from pteline.ir.streaming import OnBlock
 from pteline.ir.torch_operators import softcap, with_media
+from pteline.model.graphs import HELD_BYTES
 from pteline.model.reader import Checkpoint
 from pteline.model.their_config import transformers_config
 from pteline.model.trace.reference import WholeReference
@@ -51,7 +52,7 @@ class StreamedReference:
     @torch.no_grad()
     def answers(self, prompts: list[list[int]], counts: list[int], stop_texts: Sequence[str] = ()) -> list[list[int]]:
         """Return up to its count of greedy tokens for each prompt, without the stop token."""
-        model, tokenizer = self._model(), self._checkpoint.tokenizer()
+        model, tokenizer = self._model(held_bytes=HELD_BYTES), self._checkpoint.tokenizer()
         # They go together, since each step reads every weight.
         longest, cache = max(map(len, prompts)), None
         tokens = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
@@ -81,7 +82,8 @@ class StreamedReference:
     def _embedded(self, model: Any, tokens: Tensor) -> Tensor:
         return with_media(model.embed_tokens(tokens.clamp(min=0)), tokens, self._rows)
 
-    def _model(self, on_block: OnBlock | None = None) -> Any:
+    def _model(self, on_block: OnBlock | None = None, held_bytes: int = 0) -> Any:
+        """The first weights, up to `held_bytes`, are read only once."""
         from transformers import AutoModel
 
         spec, weights = self._checkpoint.spec, self._checkpoint.their_weights()
@@ -95,17 +97,21 @@ class StreamedReference:
         model.rotary_emb = type(model.rotary_emb)(config)
         if hasattr(model.embed_tokens, "embed_scale"):
             model.embed_tokens.embed_scale = torch.tensor(model.embed_tokens.scalar_embed_scale)
-        stream(model.embed_tokens, weights, "model.embed_tokens.", self._dtype)
+        held_bytes -= self._dtype.itemsize * model.embed_tokens.weight.numel()
+        stream(model.embed_tokens, weights, "model.embed_tokens.", self._dtype, keeps=held_bytes >= 0)
         stream(model.norm, weights, "model.norm.", self._dtype)
         for index, layer in enumerate(model.layers):
-            stream(layer, weights, f"model.layers.{index}.", self._dtype)
+            held_bytes -= self._dtype.itemsize * sum(each.numel() for each in layer.parameters())
+            stream(layer, weights, f"model.layers.{index}.", self._dtype, keeps=held_bytes >= 0)
             if on_block:
                 layer.register_forward_hook(lambda *_, done=index + 1: on_block(done, len(model.layers)))
         return model
 
 
-def stream(module: nn.Module, weights: Weights, prefix: str, dtype: torch.dtype = torch.float32) -> None:
-    """From now on the module has its weights only while it runs."""
+def stream(
+    module: nn.Module, weights: Weights, prefix: str, dtype: torch.dtype = torch.float32, keeps: bool = False
+) -> None:
+    """From now on the module has its weights only while it runs, unless it `keeps` them."""
     empty = module.state_dict()
 
     def load(*_: Any) -> None:
@@ -114,5 +120,8 @@ def stream(module: nn.Module, weights: Weights, prefix: str, dtype: torch.dtype 
     def unload(*_: Any) -> None:
         module.load_state_dict(empty, assign=True)
 
-    module.register_forward_pre_hook(load)
-    module.register_forward_hook(unload)
+    if keeps:
+        load()
+    else:
+        module.register_forward_pre_hook(load)
+        module.register_forward_hook(unload)

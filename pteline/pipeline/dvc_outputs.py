@@ -73,6 +73,8 @@ def write_outputs(execution: Execution, summary: Summary, stage: str, out: Path)
                     bundles.get(step.target or "") or execution.outcomes[step.label].artifact.folder,
                     staged / _place(step),
                 )
+        if stage == "calibrate" and not (staged / "statistics").exists():
+            write_atomically(staged / "statistics" / _PLACEHOLDER, "")
         keys = {step.label: execution.outcomes[step.label].artifact.key for step in steps}
         files = sorted([_MARKER_FILE, *(str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file())])
         (staged / _MARKER_FILE).write_text(_json({"format_version": 1, "keys": keys, "files": files}))
@@ -113,6 +115,8 @@ def _write_plots(steps: list[Step], execution: Execution, folder: Path) -> None:
 
 def _place(step: Step) -> Path:
     """A target's folder holds its results directly, unless the stage has several pieces to show."""
+    if step.piece == "fisher":  # DVC's quantize stage depends on that folder
+        return Path("statistics", step.piece)
     return Path(step.target or "", step.piece if step.stage in ("calibrate", "quantize", "shard") else "")
 
 

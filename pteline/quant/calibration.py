@@ -1,11 +1,11 @@
-"""calibrate: token windows, and the float model's channel statistics and Fisher information on them."""
+"""calibrate: token windows with the float model's statistics on them, and its Fisher information."""
 
 from pathlib import Path
 
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from pteline.data.samples import TextSource
-from pteline.data.sampling import spread
+from pteline.data.sampling import spread_within
 from pteline.files import link_or_copy
 from pteline.ir.streaming import inputs_of
 from pteline.model.reader import Checkpoint
@@ -24,6 +24,7 @@ from pteline.quant.windows import (
     MEDIA_WINDOWS_FILE,
     WINDOWS_FILE,
     MediaWindows,
+    Windows,
     calibration_windows,
 )
 
@@ -36,7 +37,6 @@ def gather_statistics(
     checkpoint: Checkpoint,
     calibration_text: TextSource,
     tokens: int,
-    seed: int = 0,
     media: Path | None = None,
     described: Path | None = None,
 ) -> None:
@@ -47,16 +47,21 @@ def gather_statistics(
         link_or_copy(media / MEDIA_FILE, out / MEDIA_FILE)
     text.write(out / WINDOWS_FILE)
     with_media = [window for window in text.spread(_OPENINGS * CALIBRATION_WINDOW) if window in text.with_media]
-    openings = [window[:_OPENING_TOKENS] for window in spread(text.windows, _OPENINGS) + with_media]
+    openings = spread_within(text.cut_to(_OPENING_TOKENS), len, _OPENINGS * _OPENING_TOKENS)
+    openings += [window[:_OPENING_TOKENS] for window in with_media]
     with best_device() as device:
         model = on_device(checkpoint.model(described), device, stored_rows(out))
-        statistics = channel_statistics(model, inputs_of(openings, device), lambda n, of: report_progress(n, 4 * of))
+        save_file(channel_statistics(model, inputs_of(openings, device), report_progress), out / STATISTICS_FILE)
+
+
+def gather_fisher(
+    out: Path, checkpoint: Checkpoint, statistics: Path, seed: int = 0, described: Path | None = None
+) -> None:
+    with best_device() as device:
+        model = on_device(checkpoint.model(described), device, stored_rows(statistics))
         # As quantize will see the layers.
         schemes, rotates = dict.fromkeys(model.graph.parts, WeightEncoding(bits=8)), can_rotate(model.graph)
-        setup = Setup(Encodings(weights=schemes, rotated=rotates, centred=not rotates), Methods(seed=seed), statistics)
-        inputs = inputs_of(text.spread(FISHER_TOKENS), device)
-        fisher = measure_fisher(
-            transformed(model, setup), inputs, seed, lambda n, of: report_progress(of + 3 * n, 4 * of)
-        )
-    save_file(statistics, out / STATISTICS_FILE)
-    save_file(fisher, out / FISHER_FILE)
+        encodings = Encodings(weights=schemes, rotated=rotates, centred=not rotates)
+        setup = Setup(encodings, Methods(seed=seed), load_file(statistics / STATISTICS_FILE))
+        inputs = inputs_of(Windows.read(statistics / WINDOWS_FILE).spread(FISHER_TOKENS), device)
+        save_file(measure_fisher(transformed(model, setup), inputs, seed, report_progress), out / FISHER_FILE)

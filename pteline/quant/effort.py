@@ -5,10 +5,10 @@ from typing import Literal
 from pteline.quant.encodings import Encodings
 from pteline.records import Record
 
-Effort = Literal["fast", "default", "best"]
-EFFORTS: tuple[Effort, ...] = ("fast", "default", "best")
-TOKENS: dict[Effort, int] = {"fast": 4096, "default": 16384, "best": 65536}
-FISHER_TOKENS = 6144  # calibrate's backward pass, at any effort
+Effort = Literal["draft", "fast", "default", "best"]
+EFFORTS: tuple[Effort, ...] = ("draft", "fast", "default", "best")
+TOKENS: dict[Effort, int] = {"draft": 3072, "fast": 4096, "default": 16384, "best": 65536}
+FISHER_TOKENS = 6144  # calibrate's backward pass, at any effort but draft
 
 
 class Methods(Record):
@@ -29,9 +29,10 @@ def methods_for(effort: Effort, encodings: Encodings, tokens: int | None, seed: 
     if tokens is None:
         # At 8 bits there is little error to learn from, and a quarter of the text is enough.
         tokens = TOKENS[effort] // (1 if any(scheme.bits == 4 for scheme in encodings.weights.values()) else 4)
-    elif effort == "fast":
-        tokens //= 4
-    return Methods(refinements={"fast": 0, "default": 2, "best": 6}[effort], tokens=tokens, seed=seed)
+    elif effort in ("draft", "fast"):
+        tokens = max(1, tokens * TOKENS[effort] // TOKENS["default"])
+    refinements = {"default": 2, "best": 6}.get(effort, 0)
+    return Methods(refinements=refinements, fisher=effort != "draft", tokens=tokens, seed=seed)
 
 
 def estimated_core_seconds(methods: Methods, parameters: int) -> float:

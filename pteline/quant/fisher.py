@@ -23,6 +23,7 @@ from pteline.model.spec import EMBEDDING, HEAD
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_MIX
 from pteline.quant.hessian import Hessian, mirrored, plus_lower_product, share_left
 from pteline.quant.methods.yaqa import damped_outputs
+from pteline.quant.statistics import FREQUENCIES, frequencies_of
 from pteline.quant.windows import CALIBRATION_WINDOW
 
 FISHER_FILE = "sensitivity.safetensors"
@@ -30,11 +31,9 @@ FISHER_FILE = "sensitivity.safetensors"
 ROWS = ".rows"  # the KL of an error of variance 1 in each weight of a row, after GPTQ
 FIRST = ".first"  # how many ordinary tokens a window's first is worth; every later one attends to it
 OUTPUTS = ".outputs"  # of queries and keys: the second moment of the gradient, by head
-FREQUENCIES = f"{HEAD}.frequencies"  # the mean of p (1 - p) for each token
 HEAD_INPUTS = f"{HEAD}.inputs"  # the mean of x xᵀ
 EMBEDDING_CURVATURE = f"{EMBEDDING}.curvature"
 
-_UNSEEN_SHARE = 0.2  # other text has other words
 _USUAL_TOKENS = 16384  # GPTQ is judged at the damping of a default run
 
 
@@ -119,8 +118,7 @@ def measure_fisher(model: Model, inputs: list[Values], seed: int, on_block: OnBl
                 results[HEAD_INPUTS] = observer.head_products / tokens
             results |= observer.results(tokens)
             on_block(3 * count - 2 * index, 3 * count)
-    seen = drawn.variances / tokens
-    results[FREQUENCIES] = torch.lerp(seen, seen.mean(), _UNSEEN_SHARE)
+    results[FREQUENCIES] = frequencies_of(drawn.variances / tokens)
     return {name: tensor.cpu() for name, tensor in results.items()}
 
 

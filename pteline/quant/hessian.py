@@ -23,11 +23,16 @@ class Hessian:
     def over(cls, matrix: Tensor, tokens: int) -> "Hessian":
         return cls(matrix, float(matrix.diagonal().sum()) / tokens)
 
-    def damped(self, multiple: float = _GPTQ_DAMPING) -> Tensor:
-        damped = self.matrix.double()
+    def damped(self, multiple: float = _GPTQ_DAMPING, dtype: torch.dtype = torch.float64) -> Tensor:
+        damped = self.matrix.to(dtype, copy=True)
         # The second term outweighs the rounding of the sums, where a few inputs are outliers.
         damped.diagonal().add_(multiple * self.damping + 1e-6 * damped.diagonal().max() + 1e-20)
         return damped
+
+    def cholesky(self, multiple: float = _GPTQ_DAMPING) -> Tensor:
+        """Return the damped matrix's factor. Damping nearly always lets float32 find it, in a third of the time."""
+        factor, has_failed = torch.linalg.cholesky_ex(self.damped(multiple, torch.float32))
+        return torch.linalg.cholesky(self.damped(multiple)).float() if has_failed else factor
 
 
 def plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

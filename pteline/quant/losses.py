@@ -8,10 +8,11 @@ from pteline.ir.model import Model
 from pteline.model.spec import EMBEDDING, HEAD
 from pteline.quant.allocation import Losses
 from pteline.quant.encodings import WeightEncoding
-from pteline.quant.fisher import EMBEDDING_CURVATURE, FREQUENCIES, ROWS, table_hessian
+from pteline.quant.fisher import EMBEDDING_CURVATURE, ROWS, table_hessian
 from pteline.quant.forms import HEAD_MIX, common_rows
 from pteline.quant.hessian import share_left
 from pteline.quant.methods.rtn import dequantize, round_to_nearest
+from pteline.quant.statistics import FREQUENCIES
 
 _SAMPLED_ROWS = 64
 

@@ -39,23 +39,24 @@ def quantize(
     checkpoint: Checkpoint,
     encodings: Encodings,
     methods: Methods,
-    statistics: Path,
+    statistics: Path | None = None,
+    fisher: Path | None = None,
     choices: Choices | None = None,
     size_limit: Budget | None = None,
     described: Path | None = None,
     unfinished: Path | None = None,
 ) -> None:
-    """The loss of each of `choices` is estimated, for `size_limit` to choose by and for the report."""
+    """With `fisher`, the loss of each of `choices` is estimated, for `size_limit` to choose by and for the report."""
     with best_device() as device:
-        fisher = {name: tensor.to(device) for name, tensor in load_file(statistics / FISHER_FILE).items()}
-        setup = Setup(encodings, methods, load_file(statistics / STATISTICS_FILE), fisher)
-        original = on_device(checkpoint.model(described), device, stored_rows(statistics))
+        information = {n: x.to(device) for n, x in load_file(fisher / FISHER_FILE).items()} if fisher else {}
+        setup = Setup(encodings, methods, load_file(statistics / STATISTICS_FILE) if statistics else {}, information)
+        original = on_device(checkpoint.model(described), device, stored_rows(statistics) if statistics else None)
         model = transformed(original, setup)
-        losses = estimate_losses(model, choices, fisher) if choices else {}
+        losses = estimate_losses(model, choices, information) if choices and fisher else {}
         if size_limit:
             encodings, _ = allocate(graph_of(checkpoint.spec), encodings, size_limit, losses)
             model = Model(encodings.applied_to(original.graph), model.weights)
-        windows = Windows.read(statistics / WINDOWS_FILE).spread(methods.tokens) if encodings.weights else []
+        windows = Windows.read(statistics / WINDOWS_FILE).spread(methods.tokens) if statistics else []
         finished = FinishedBlocks(unfinished if windows else None)
         setup = replace(setup, encodings=encodings)
         _write_rounded(out, checkpoint, model, setup, inputs_of(windows, device), finished, device)

@@ -120,7 +120,7 @@ class _Rounder:
         part, samples = node.part_name, len(self.actual.inputs) * abs(prod(node.shape[:-1]))
         is_scant = self.methods.needs_full_rank and samples < self.graph.parts[part].shape[1]
         if part == EMBEDDING and EMBEDDING_MIX in self.schemes:
-            self._round(HEAD, self.model.weight(HEAD), table_hessian(self.model, self.fisher))
+            self._round(HEAD, self.model.weight(HEAD), table_hessian(self.model, self.fisher) if self.fisher else None)
             self.rounded[EMBEDDING] = self.rounded[HEAD]
         elif node.op == "embedding" or is_scant or not samples:
             self.rounded[part] = round_to_nearest(self.model.weight(part), scheme)
@@ -165,10 +165,10 @@ class _Rounder:
             for x, start, y in triples
         )
 
-    def _round(self, part: str, weight: Tensor, hessian: Hessian) -> None:
+    def _round(self, part: str, weight: Tensor, hessian: Hessian | None) -> None:
         scheme, methods = self.schemes[part], self.methods
-        if not methods.gptq:
-            self.rounded[part] = round_to_nearest(weight, scheme, hessian.matrix.diagonal())
+        if not (hessian and methods.gptq):
+            self.rounded[part] = round_to_nearest(weight, scheme, hessian.matrix.diagonal() if hessian else None)
         elif scheme.bits == 4 and methods.fisher and part + OUTPUTS in self.fisher:
             self.rounded[part] = gptq_by_head(weight, scheme, hessian, self.fisher[part + OUTPUTS])
         else:

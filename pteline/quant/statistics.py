@@ -1,4 +1,4 @@
-"""Statistics of each input channel of the linears that a method will prepare, in the float model."""
+"""What a forward pass says of the float model: each channel that a method will prepare, and the likely tokens."""
 
 from collections import Counter
 from typing import Any
@@ -18,6 +18,13 @@ STATISTICS_FILE = "statistics.safetensors"
 # Suffixes to a part's name. The first token can dominate a mean square; it cannot dominate a mean share of the power.
 MEAN_SQUARES, SHARES = ".mean_squares", ".shares"  # of a gated linear
 MEANS, DEVIATIONS = ".means", ".deviations"  # after the first token, where the residual cannot be rotated
+FREQUENCIES = f"{HEAD}.frequencies"  # the mean of p (1 - p) for each token
+_UNSEEN_SHARE = 0.2  # other text has other words
+_LOGIT_ROWS = 128  # of each input
+
+
+def frequencies_of(variances: Tensor) -> Tensor:
+    return torch.lerp(variances, variances.mean(), _UNSEEN_SHARE)
 
 
 class _ChannelSums(TorchOperators):
@@ -46,10 +53,17 @@ class _ChannelSums(TorchOperators):
 def channel_statistics(model: Model, inputs: list[Values], on_block: OnBlock | None = None) -> dict[str, Tensor]:
     observer, last = _ChannelSums(model), model.graph.blocks[-1].nodes
     (head,) = (node for node in last if node.part_name == HEAD)
+    graph, plain, variances, rows = model.graph, TorchOperators(model), torch.zeros(()), 0
     for values in run_blocks(observer, inputs, -1, on_block):
         observer.observe(HEAD, value_of(last, values, head.inputs[0], observer))
+        ends = {
+            name: x.movedim(axis := graph.by_name[name].token_axis, 0)[-_LOGIT_ROWS:].movedim(0, axis)
+            for name, x in values.items()
+        }
+        chances = value_of(last, ends, graph.result, plain).flatten(0, -2).softmax(-1)
+        variances, rows = variances + (chances * (1 - chances)).sum(0).cpu(), rows + len(chances)
     tokens = sum(len(values[POSITIONS]) for values in inputs)
     means = {n: x.cpu() / (tokens - len(inputs) * n.endswith((MEANS, DEVIATIONS))) for n, x in observer.sums.items()}
     for part in [name.removesuffix(MEANS) for name in means if name.endswith(MEANS)]:
         means[part + DEVIATIONS] = (means[part + DEVIATIONS] - means[part + MEANS] ** 2).clamp(min=0).sqrt()
-    return {name: mean.float() for name, mean in means.items()}
+    return {name: mean.float() for name, mean in means.items()} | {FREQUENCIES: frequencies_of(variances / rows)}

@@ -32,7 +32,11 @@ _MEDIA_SHARE = 0.25  # of the text's tokens, and on top of them
 class Windows(Stored):
     windows: list[list[int]]
     with_media: list[list[int]] = []
-    scored: dict[int, list[int]] = {}  # the positions that count, of each window that is a conversation
+    scored: dict[int, list[int]] = {}  # for each window that is a conversation, any positions that are scored
+
+    def cut_to(self, longest: int) -> list[list[int]]:
+        """Return the start of each window of text. Conversations open alike, so those stay whole."""
+        return [window if number in self.scored else window[:longest] for number, window in enumerate(self.windows)]
 
     def spread(self, tokens: int) -> list[list[int]]:
         """Windows from all over the text that hold about this many tokens, and at least one. Then some with media."""
@@ -70,7 +74,8 @@ def calibration_windows(source: TextSource, tokenizer: Tokenizer, context: int, 
     """Return text in windows, and then each conversation as a window of its own, from its start."""
     text, chats, left = _divided(source, tokenizer, min(CALIBRATION_WINDOW, context), tokens)
     whole = [tokens_of(chat, tokenizer)[: min(CONVERSATION_TOKENS, context)] for chat in chats]
-    return Windows(windows=text + _chosen([each for each in whole if each[1:]], len, left, text))
+    windows = text + _chosen([each for each in whole if each[1:]], len, left, text)
+    return Windows(windows=windows, scored={number: [] for number in range(len(text), len(windows))})
 
 
 def validation_windows(source: TextSource, tokenizer: Tokenizer, context: int, tokens: int) -> Windows:

@@ -77,6 +77,15 @@ class Target:
         return replace(self, options=options, prefix=_TWIN, growth=growth)
 
     @property
+    def needs_statistics(self) -> bool:
+        return bool(self.encodings.weights)
+
+    @property
+    def needs_fisher(self) -> bool:
+        """A size limit chooses by it, at any effort."""
+        return self.needs_statistics and (self.options.effort != "draft" or bool(self.budget.max_bytes))
+
+    @property
     def is_twin(self) -> bool:
         return self.prefix == _TWIN
 

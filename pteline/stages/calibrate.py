@@ -1,6 +1,6 @@
 """calibrate: measure the float model, and take transformers' scores. Every target shares both."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pteline.cache.step import Result, Step
 from pteline.deferred import Job, deferred_imports
@@ -8,6 +8,7 @@ from pteline.media.samples import MediaSource
 from pteline.model.describing import describing
 from pteline.model.graphs import parameter_count
 from pteline.quant.effort import FISHER_TOKENS, TOKENS
+from pteline.request.resolving import Target
 from pteline.stages import memory
 from pteline.stages.run import Run
 
@@ -15,14 +16,20 @@ with deferred_imports():
     from pteline.evaluation.media_reference import gather_media
     from pteline.evaluation.reference import score_reference
     from pteline.evaluation.replying import reply_in_float
-    from pteline.quant.calibration import gather_statistics
+    from pteline.quant.calibration import gather_fisher, gather_statistics
 
 
 @dataclass(frozen=True)
 class Calibration:
-    statistics: Result
+    statistics: Result | None  # these two only if a target needs them
+    fisher: Result | None
     described: Result | None  # the graph, of a model that needs a job for it
     media: Result | None
+
+    def used_by(self, target: Target) -> "Calibration":
+        """What another target needs must not change this one's key."""
+        statistics = self.statistics if target.needs_statistics else None
+        return replace(self, statistics=statistics, fisher=self.fisher if target.needs_fisher else None)
 
 
 @dataclass(frozen=True)
@@ -40,20 +47,25 @@ def calibrate(run: Run) -> Calibration:
         step = Step("calibrate", "graph", None, job, memory_bytes=needed, disk_bytes=size, uses_all_cores=True)
         described = run.build(step)
     media = _media(run, request.media.calibration) if request.media else None
-    tokens = request.config.calibration.tokens or TOKENS["best"]
-    settings = {"checkpoint": request.checkpoint, "calibration_text": request.calibration, "tokens": tokens}
-    step = Step(
-        "calibrate",
-        "statistics",
-        None,
-        Job(gather_statistics, settings | {"seed": request.config.calibration.seed}),
-        {"media": media, "described": described},
-        memory_bytes=memory.of_calibrating(spec),
+    tokens, statistics, fisher = request.config.calibration.tokens or TOKENS["best"], None, None
+
+    def build(piece: str, job: Job, size: int = 0, **needs: Result | None) -> Result:
+        job, needed = job.with_settings(checkpoint=request.checkpoint), memory.of_calibrating(spec)
+        needs["described"] = described
+        return run.build(
+            Step("calibrate", piece, None, job, needs, memory_bytes=needed, disk_bytes=size, uses_all_cores=True)
+        )
+
+    if any(target.needs_statistics for target in request.buildable):
+        job = Job(gather_statistics, {"calibration_text": request.calibration, "tokens": tokens})
+        statistics = build("statistics", job, media=media)
+    if any(target.needs_fisher for target in request.buildable):
         # The backward pass keeps each layer's input on disk.
-        disk_bytes=4 * min(tokens, FISHER_TOKENS) * spec.hidden_size * spec.num_hidden_layers,
-        uses_all_cores=True,
-    )
-    return Calibration(run.build(step), described, media)
+        size = 4 * min(tokens, FISHER_TOKENS) * spec.hidden_size * spec.num_hidden_layers
+        fisher = build(
+            "fisher", Job(gather_fisher, {"seed": request.config.calibration.seed}), size, statistics=statistics
+        )
+    return Calibration(statistics, fisher, described, media)
 
 
 def take_reference(run: Run) -> FloatScores:

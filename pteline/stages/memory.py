@@ -1,7 +1,7 @@
 """How much memory each job takes. The terms are the tensors that it holds at once; constants are fitted to runs."""
 
 from pteline.evaluation.greedy import BATCH_BYTES
-from pteline.model.graphs import layer_size, reference_size
+from pteline.model.graphs import HELD_BYTES, layer_size, parameter_count, reference_size
 from pteline.model.spec import ModelSpec
 from pteline.quant.effort import FISHER_TOKENS
 from pteline.quant.encodings import BYTES
@@ -22,11 +22,11 @@ def of_cache(spec: ModelSpec, target: Target) -> int:
 
 
 def of_reference(request: Request) -> int:
-    return _in_float(request.checkpoint.spec, VALIDATION_TOKENS) + _text(request)
+    return _in_float(request.checkpoint.spec, VALIDATION_TOKENS) + _text(request) + _held(request.checkpoint.spec)
 
 
 def of_float_replies(request: Request) -> int:
-    return _in_float(request.checkpoint.spec, 0) + BATCH_BYTES
+    return _in_float(request.checkpoint.spec, 0) + BATCH_BYTES + _held(request.checkpoint.spec)
 
 
 def of_context(request: Request, target: Target) -> int:
@@ -57,6 +57,10 @@ def of_validating(request: Request, target: Target) -> int:
 def _in_float(spec: ModelSpec, tokens: int) -> int:
     activations = 4 * tokens * (3 * spec.intermediate_size + 4 * spec.hidden_size)
     return _TRANSFORMERS_BYTES + 2 * of_table(spec) + 4 * reference_size(spec) + activations
+
+
+def _held(spec: ModelSpec) -> int:
+    return min(HELD_BYTES, 4 * parameter_count(spec))
 
 
 def _text(request: Request) -> int:

@@ -17,7 +17,7 @@ class Quantized:
 
 
 def quantize(run: Run, target: Target, calibration: Calibration) -> Quantized:
-    request, media = run.request, None
+    request, media, calibration = run.request, None, calibration.used_by(target)
     job = target.backend.quantizing.with_settings(
         checkpoint=request.checkpoint,
         encodings=target.encodings,
@@ -32,7 +32,7 @@ def quantize(run: Run, target: Target, calibration: Calibration) -> Quantized:
             "",
             target.name,
             job,
-            {"statistics": calibration.statistics, "described": calibration.described},
+            {"statistics": calibration.statistics, "fisher": calibration.fisher, "described": calibration.described},
             memory_bytes=needed,
             disk_bytes=2 * target.file_bytes if target.encodings.weights else target.file_bytes,
             uses_all_cores=True,

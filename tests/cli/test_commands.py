@@ -86,7 +86,7 @@ def test_plan_predicts_the_file_and_writes_nothing(project, first_run):
     plan = project.plan()
     assert [(shard["first_layer"], shard["last_layer"]) for shard in plan["shards"]] == [(0, 0), (1, 1)]
     assert 0 <= plan["file_bytes"] - (find_bundle(first_run.releases).folder / "model.pte").stat().st_size < 30_000
-    assert plan["quantize_seconds"].keys() == {"fast", "default", "best"}
+    assert plan["quantize_seconds"].keys() == {"draft", "fast", "default", "best"}
     assert "runs: never built" in project.call("plan", "pteline.yaml").stdout
     assert not project.workspace.exists()
 

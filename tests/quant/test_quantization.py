@@ -1,5 +1,6 @@
 import shutil
 from itertools import combinations, pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from pteline.model.reader import read_checkpoint
 from pteline.quant.clipping import best_limit, magnitude_counts
 from pteline.quant.effort import Methods
 from pteline.quant.encodings import Encodings, WeightEncoding
-from pteline.quant.fisher import FIRST, FREQUENCIES, measure_fisher
+from pteline.quant.fisher import FIRST, measure_fisher
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_MIX
 from pteline.quant.hessian import Hessian, mirrored, plus_lower_product
 from pteline.quant.methods.gptaq import gptaq_weight
@@ -25,8 +26,9 @@ from pteline.quant.methods.yaqa import gptq_by_head
 from pteline.quant.quantizer import quantize
 from pteline.quant.setup import Setup
 from pteline.quant.simulation import QuantizedModel
-from pteline.quant.statistics import channel_statistics
+from pteline.quant.statistics import FREQUENCIES, channel_statistics
 from pteline.quant.transforms import transformed
+from pteline.stages.in_order import list_steps
 from tiny import edit_tensors, our_logits, random_tokens, save_tiny, sqnr_db, transformers_logits
 
 GROUPED = WeightEncoding(bits=4, group_size=32, scale_dtype="bfloat16")
@@ -77,6 +79,51 @@ def test_statistics_are_those_of_transformers(checkpoint):
         measured["layers.1.mlp.down_proj.mean_squares"], torch.cat(seen).square().mean(0), rtol=1e-4, atol=0
     )
     assert measured["layers.1.mlp.down_proj.shares"].sum() == pytest.approx(1)
+    chances = torch.cat([transformers_logits(checkpoint, window) for window in windows]).softmax(-1)
+    variances = (chances * (1 - chances)).mean(0)
+    torch.testing.assert_close(measured[FREQUENCIES], 0.8 * variances + 0.2 * variances.mean(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pieces"),
+    [
+        (["quantization=none"], []),
+        (["effort=draft"], ["statistics"]),
+        (["effort=draft", "max_size_mb=0.2"], ["statistics", "fisher"]),
+        (["effort=fast"], ["statistics", "fisher"]),
+    ],
+)
+def test_calibrate_measures_only_what_a_target_needs_and_another_target_changes_no_key(settings, pieces, project):
+    def steps(*more):
+        request = project.request(*(f"targets.cpu.{each}" for each in settings), *more)
+        return {result.step.label: result.step for result in list_steps(request)}
+
+    alone, beside = steps(), steps("targets.other={backend: xnnpack}")
+    assert [step.piece for step in alone.values() if step.stage == "calibrate"] == [*pieces, "reference"]
+    assert [result.step.piece for result in beside["quantize cpu"].inputs] == pieces
+
+
+def test_a_draft_is_closer_to_transformers_than_plain_rounding(project):
+    built, tokens = (
+        project.build_here("quantize cpu", "targets.cpu.effort=draft", "calibration.tokens="),
+        random_tokens(400),
+    )
+    request, expected = project.request(), transformers_logits(project.folder / "checkpoint", tokens)
+    (plain := project.folder / "plain").mkdir()
+    methods = Methods(gptq=False, gptaq=False, fisher=False)
+    quantize(plain, request.checkpoint, request.targets[0].encodings, methods, built["calibrate statistics"])
+    draft, rounded = (
+        sqnr_db(expected, our_logits(QuantizedModel(each), tokens)) for each in (built["quantize cpu"], plain)
+    )
+    assert draft > rounded
+
+
+def test_a_hessian_that_float32_cannot_factor_is_factored_in_float64():
+    x = torch.randn(1, 64, generator=torch.Generator().manual_seed(0))
+    hessian = Hessian(x.T @ x, 0.0)
+    with mock.patch("torch.linalg.cholesky_ex", lambda matrix: (matrix * torch.nan, torch.tensor(1))):
+        factor = hessian.cholesky()
+    torch.testing.assert_close(factor @ factor.T, hessian.matrix, atol=1e-4, rtol=0)
 
 
 def correlated_hessian(width=96):
@@ -167,11 +214,12 @@ def test_smoothing_leaves_the_function_as_it_is(tmp_path):
 def test_each_method_brings_unseen_text_closer_to_transformers_and_repeats_exactly(project):
     request, tokens = project.request("calibration.tokens=8192"), random_tokens(400)
     expected = transformers_logits(request.checkpoint.folder, tokens)
-    statistics = project.build_here("calibrate statistics", "calibration.tokens=8192")["calibrate statistics"]
+    built = project.build_here("calibrate fisher", "calibration.tokens=8192")
+    measured = built["calibrate statistics"], built["calibrate fisher"]
 
     def logits_with(name, **methods):
         (out := project.folder / name).mkdir()
-        quantize(out, request.checkpoint, request.targets[0].encodings, Methods(**methods), statistics)
+        quantize(out, request.checkpoint, request.targets[0].encodings, Methods(**methods), *measured)
         return our_logits(QuantizedModel(out), tokens)
 
     plain, fed = logits_with("plain", gptq=False, gptaq=False), logits_with("fed", gptaq=False)
@@ -192,8 +240,8 @@ def test_quantize_goes_on_after_its_last_finished_block_to_the_same_bytes(stop_a
 
         monkeypatch.setattr("pteline.quant.quantizer.report_progress", progress)
         (out := project.folder / name).mkdir()
-        inputs = (target.encodings, request.methods(target), built["calibrate statistics"], target.choices)
-        quantize(out, request.checkpoint, *inputs, unfinished=unfinished)
+        inputs = (target.encodings, request.methods(target), built["calibrate statistics"], built["calibrate fisher"])
+        quantize(out, request.checkpoint, *inputs, target.choices, unfinished=unfinished)
         return folder_digests(out)
 
     with pytest.raises(KeyboardInterrupt):

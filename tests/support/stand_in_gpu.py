@@ -61,12 +61,15 @@ if __name__ == "__main__":
         calibration.gather_statistics(
             statistics, request.checkpoint, request.calibration, request.config.calibration.tokens
         )
+        (fisher := statistics / "fisher").mkdir()
+        calibration.gather_fisher(fisher, request.checkpoint, statistics)
         quantizer.quantize(
             out,
             request.checkpoint,
             target.encodings,
             request.methods(target),
             statistics,
+            fisher,
             target.choices,
             target.budget,
         )

@@ -77,14 +77,15 @@ def quantize_with_ranges(
     checkpoint: Checkpoint,
     encodings: Encodings,
     methods: Methods,
-    statistics: Path,
+    statistics: Path | None = None,
+    fisher: Path | None = None,
     choices: Choices | None = None,
     size_limit: Budget | None = None,
     described: Path | None = None,
     unfinished: Path | None = None,
 ) -> None:
-    quantize(out, checkpoint, encodings, methods, statistics, choices, size_limit, described, unfinished)
-    if encodings.arithmetic == "float16":
+    quantize(out, checkpoint, encodings, methods, statistics, fisher, choices, size_limit, described, unfinished)
+    if not statistics:  # in float16 nothing has a range
         return
     windows = Windows.read(statistics / WINDOWS_FILE).spread(max(methods.tokens, TOKENS["default"]))
     # Extremes come with a window's first tokens and with its last positions; a quarter of the latter are enough.

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from pteline.ir.model import Model
 from pteline.model.spec import EMBEDDING, HEAD
-from pteline.quant.fisher import FREQUENCIES
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_COMMON, HEAD_MEAN, HEAD_MIX, common_rows, factored
 from pteline.quant.methods.quarot import product_in_slices, rotation_matrix
 from pteline.quant.setup import Setup
+from pteline.quant.statistics import FREQUENCIES
 
 _SLICE_ROWS = 4096
 _LEAST_VARIANCE = 1e-3  # as a share of the mean
@@ -21,7 +21,8 @@ _LEAST_VARIANCE = 1e-3  # as a share of the mean
 def factor_head(model: Model, setup: Setup) -> Model:
     if HEAD_MIX not in (schemes := setup.encodings.weights):
         return model
-    weights = _FactoredWeights(model, setup.fisher[FREQUENCIES], setup.encodings.shared_table, setup.methods.seed)
+    frequencies = (setup.fisher or setup.statistics)[FREQUENCIES]
+    weights = _FactoredWeights(model, frequencies, setup.encodings.shared_table, setup.methods.seed)
     return Model(factored(model.graph, schemes), weights)
 
 
@@ -50,7 +51,7 @@ class _FactoredWeights:
 
 def _whitening(table: Tensor, frequencies: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     """The mean row, and the matrix after which the columns of the rest are uncorrelated with equal variance."""
-    shares = (frequencies + 1e-20) / (frequencies + 1e-20).sum()
+    shares = ((frequencies + 1e-20) / (frequencies + 1e-20).sum()).to(table.device)
     slices = list(zip(table.split(_SLICE_ROWS), shares.split(_SLICE_ROWS), strict=True))
     mean = torch.stack([weights @ rows.float() for rows, weights in slices]).sum(0)
     covariance = mean.new_zeros(len(mean), len(mean))

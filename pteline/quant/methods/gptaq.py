@@ -13,5 +13,5 @@ def gptaq_weight(weight: Tensor, hessian: Hessian, wanted: Tensor) -> Tensor:
 
     `wanted` is the mean of y xᵀ.
     """
-    factor = torch.linalg.cholesky(hessian.damped(_GPTAQ_DAMPING)).float()
+    factor = hessian.cholesky(_GPTAQ_DAMPING)
     return weight + torch.cholesky_solve((wanted - weight @ hessian.matrix).T, factor).T

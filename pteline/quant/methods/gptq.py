@@ -35,8 +35,7 @@ class GptqSolver:
             ranks = power.view(-1, self.size).sum(1).argsort(descending=True, stable=True).argsort()
             self.order = self.order[ranks[self.order // self.size].argsort(stable=True)]
         backwards = self.order.flip(0)
-        factor = torch.linalg.cholesky(Hessian(hessian.matrix[backwards[:, None], backwards], hessian.damping).damped())
-        factor = factor.float().flip(0, 1).T
+        factor = Hessian(hessian.matrix[backwards[:, None], backwards], hessian.damping).cholesky().flip(0, 1).T
         self.cost = factor.diagonal().square()  # of an error in a column, once the later ones have made up for it
         self.takes = factor / factor.diagonal()[:, None]  # each column's share of the errors in those before it
 
