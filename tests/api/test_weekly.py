@@ -152,7 +152,9 @@ def test_a_trial_that_passed_lower_gates_is_not_promoted(team, trained):
     trial = team.stage("publish", *lenient, "--set", "publish.max_pass_rate_drop=", "--channel", "trial")
     assert (trial["version"], trial["channel"], trial["metrics"]["pass_rate"]) == (3, "trial", 0.5)
 
-    assert "must reach 0.9" in team.call("releases", "promote", "pteline.yaml", "--from", "trial", expect=3).stderr
+    assert (
+        "(min_pass_rate) is 0.5" in team.call("releases", "promote", "pteline.yaml", "--from", "trial", expect=3).stderr
+    )
     found = {each["key"]: each for each in team.json("releases", "diff", "tiny", "stable", "trial")["differences"]}
     assert (found["metrics.pass_rate"]["old"], found["metrics.pass_rate"]["new"]) == (1, 0.5)
     moves = team.json("releases", "history", "tiny", "--channel", "stable")["moves"]
