@@ -13,6 +13,7 @@ import pytest
 from pteline.cache.fingerprint import library_versions
 from pteline.cache.reachability import PACKAGE, _tree, reached_from
 from pteline.stages.in_order import list_steps
+from pteline.store.artifacts import ArtifactStore
 
 QUANTIZE, LOWER = "pteline.quant.quantizer:quantize", "pteline.backends.xnnpack.lowering:lower_shard"
 # These start a job and store what it made.
@@ -83,6 +84,11 @@ def unkeyed_code(project, last, monkeypatch):
             if not (is_keyed or module.startswith(PLUMBING) or inner[:1] == ["watch"] or outer[0] == "<"):
                 missing.add((function, module, name))
 
+    def untraced(*arguments, commit=ArtifactStore.commit):
+        sys.settrace(None)  # the job has ended, and storing its result cannot change it
+        return commit(*arguments)
+
+    monkeypatch.setattr(ArtifactStore, "commit", untraced)
     monkeypatch.setattr("project.build", traced)
     project.build_here(last)
     return missing

@@ -69,6 +69,7 @@ def test_a_release_that_was_rolled_back_is_not_recorded_again(channel, published
     assert (earlier / "publish/cpu/model.pte").read_bytes() == b"earlier"
 
 
+@pytest.mark.exhaustive  # tests/api/test_weekly.py runs the same pipeline
 def test_dvc_works_in_a_users_folder_after_init(published):
     project = published
 
