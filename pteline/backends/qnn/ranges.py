@@ -25,13 +25,14 @@ from pteline.quant.quantizer import media_inputs, quantize, quantize_encoder
 from pteline.quant.setup import Setup
 from pteline.quant.simulation import QuantizedModel
 from pteline.quant.statistics import MEAN_SQUARES, STATISTICS_FILE
-from pteline.quant.windows import WINDOWS_FILE, Windows
+from pteline.quant.windows import CALIBRATION_WINDOW, WINDOWS_FILE, Windows, repeated
 
 # Other text, and other positions, reach a little further than calibration did. 16 bits can afford the room.
 _HEADROOM = {16: 1.4, 8: 1.0}
 # Scores are cut off this far below the lowest row maximum seen. What lies below weighs nothing after softmax.
 _SCORE_DEPTH = {16: 32.0, 8: 12.0}
 _SMALLEST_SPAN = 1e-4
+_JOINED = 4
 _OPENING_TOKENS = 64
 _MOST_OUTLIERS = 32
 # In mean square, against the largest of the other channels.
@@ -87,9 +88,12 @@ def quantize_with_ranges(
     quantize(out, checkpoint, encodings, methods, statistics, fisher, choices, size_limit, described, unfinished)
     if not statistics:  # in float16 nothing has a range
         return
-    windows = Windows.read(statistics / WINDOWS_FILE).spread(max(methods.tokens, TOKENS["default"]))
+    windows = (text := Windows.read(statistics / WINDOWS_FILE)).spread(max(methods.tokens, TOKENS["default"]))
     # Extremes come with a window's first tokens and with its last positions; a quarter of the latter are enough.
     windows = [w if number % 4 == 0 or min(w) < 0 else w[:_OPENING_TOKENS] for number, w in enumerate(windows)]
+    # Short conversations reach few positions, and an app's may go on. So some are also run end to end.
+    chats = [text.windows[number] for number in text.scored]
+    windows += [repeated(chats[start::_JOINED], CALIBRATION_WINDOW) for start in range(min(_JOINED, len(chats)))]
     rows = stored_rows(statistics)
     model = QuantizedModel(out, rows=rows if rows is None else rows @ rotation_matrix(rows.shape[1], methods.seed))
     outliers = _outliers(model.graph, Setup(encodings, methods, load_file(statistics / STATISTICS_FILE)))

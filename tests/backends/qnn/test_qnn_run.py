@@ -9,12 +9,13 @@ import pytest
 
 from bench import QNN_RUNNERS, Bench, order_of
 from project import CONFIG, NPU_CONFIG, STAGES, Project, finish, needs_npu, reused, wait_until
+from pteline.backends.qnn.simulation import no_rounding
 from pteline.device.orders import Script
 from pteline.evaluation.device_answers import judge_trials
 from pteline.evaluation.measurements import Simulation, Subject
 from pteline.files import file_digest
 from pteline.lab.android import run_on_phone
-from tiny import edit_tensors, save_tiny, transformers_logits
+from tiny import edit_tensors, kl, npu_logits, save_tiny, transformers_logits
 from weekly import write_rows
 
 pytestmark = needs_npu()
@@ -63,6 +64,15 @@ def test_the_simulation_answers_examples_as_transformers_does(npu):
         rows = transformers_logits(npu.folder / "checkpoint", prompt + answer)[len(prompt) - 1 : -1]
         # Each token is transformers' best, or nearly: an ordinary one lacks over 3 nats.
         assert len(answer) == 12 and (rows.amax(1) - rows[range(12), answer]).max() < 0.2
+
+
+def test_ranges_from_a_short_conversation_hold_far_into_the_context(project):
+    (project.folder / "pteline.yaml").write_text(NPU_CONFIG)
+    write_rows(project.folder / "mine.jsonl", [{"prompt": "Is the kettle on?", "completion": "It boiled over."}])
+    built = project.build_here("quantize npu", "calibration.data=mine.jsonl")
+    tokens = 12 * json.loads((built["calibrate statistics"] / "windows.json").read_text())["windows"][0]
+    rounded, exact = (npu_logits(built["quantize npu"], tokens, each) for each in (None, no_rounding))
+    assert kl(exact, rounded) < 0.001
 
 
 def test_the_emulator_agrees_with_the_simulation_and_is_never_timed(npu):
