@@ -1,4 +1,4 @@
-"""What each quantization method contributes: 8da4w in simulation, with the methods switched on one after another."""
+"""What each quantization method contributes: 8da4w in simulation, with them switched on in turn at `effort: fast`."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from pteline.config import load_config
 from pteline.evaluation.logits import GraphLogits, ReferenceLogits, compare
 from pteline.evaluation.yardstick import yardstick_windows
 from pteline.model.graphs import graph_of
+from pteline.process.shortcuts import take_shortcuts
 from pteline.quant.calibration import gather_fisher, gather_statistics
 from pteline.quant.effort import TOKENS
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_COMMON, HEAD_MIX
@@ -24,7 +25,6 @@ _SWITCHES = {
     "rotation": {"rotated": True},
     "SmoothQuant": {"smooth": True},
     "GPTAQ": {"gptaq": True},
-    "refinement": {"refinements": 2},
     "Fisher": {"fisher": True},
 }
 
@@ -38,8 +38,8 @@ def ladder(request):
         if name not in (EMBEDDING_MIX, HEAD_MIX, HEAD_COMMON)
     }
     encodings = target.encodings.model_copy(update={"weights": weights, "rotated": False, "shared_table": False})
-    off = {"smooth": False, "gptq": False, "gptaq": False, "refinements": 0, "fisher": False}
-    methods = request.methods(target).model_copy(update=off)
+    off = {"smooth": False, "gptq": False, "gptaq": False, "fisher": False}
+    methods = request.methods(target, "fast").model_copy(update=off)
     yield "RTN", encodings, methods
     for name, switch in _SWITCHES.items():
         if "rotated" in switch:
@@ -47,7 +47,7 @@ def ladder(request):
         else:
             methods = methods.model_copy(update=switch)
         yield name, encodings, methods
-    for effort in ("default", "fast", "draft", "best"):
+    for effort in ("fast", "draft", "default", "best"):
         yield effort, target.encodings, request.methods(target, effort)
 
 
@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", nargs="+", help="only these, such as: RTN default")
     given = parsed(parser)
+    take_shortcuts()  # as a step does
     request = prepare(
         load_config(CONFIG, [f"model.source={json.dumps(given.model)}"]), Workspace(given.folder), ["cpu"]
     )

@@ -1,4 +1,4 @@
-"""One config at three sizes of model: each stage's time, memory and disk, beside what `plan` predicted. Needs Linux."""
+"""One config at several sizes: each stage's time, memory and disk, beside what `plan` predicted. Needs Linux."""
 
 import contextlib
 import json
@@ -11,6 +11,9 @@ import psutil
 from measuring import CONFIG, PTELINE, cost_of, new_folder_parser, parsed, report
 from pteline.cache.step import STAGES
 from pteline.checkpoint.source import fetch
+from random_checkpoint import write_random_8b
+
+_SETTINGS_AT_8B = ["max_memory=16GB", "targets.cpu.effort=draft", "targets.cpu.max_seq_len=512"]
 
 
 class StageCosts:
@@ -34,8 +37,12 @@ class StageCosts:
 
 
 def measure(size: str, targets: list[str], folder: Path) -> dict:
-    fetch(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct")
-    arguments = [CONFIG.with_name("smollm2-1.7b.yaml"), "--set", f"model.source={model}", "--json"]
+    if size == "8B":
+        settings = [f"model.source={write_random_8b(folder / 'checkpoint')}", *_SETTINGS_AT_8B]
+    else:
+        fetch(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+        settings = [f"model.source={model}"]
+    arguments = [CONFIG.with_name("smollm2-1.7b.yaml"), *(f"--set={each}" for each in settings), "--json"]
     arguments += ["--workspace", folder / "workspace", *(f"--target={name}" for name in targets)]
     plan = json.loads(subprocess.check_output([*PTELINE, "plan", *arguments]))["targets"]
     figures = cost_of([*PTELINE, "run", *arguments], folder, watch=(costs := StageCosts()).watch)
@@ -45,6 +52,7 @@ def measure(size: str, targets: list[str], folder: Path) -> dict:
     for name, target in json.loads((folder / "out").read_text())["targets"].items():
         metrics = target["metrics"]
         figures[f"{name}: MB, and planned"] = f"{metrics['size_bytes'] / 1e6:.1f}, {plan[name]['file_bytes'] / 1e6:.1f}"
+        figures[f"{name}: planned quantize (s)"] = plan[name]["quantize_seconds"][plan[name]["effort"]]
         figures[f"{name}: KL"] = round(metrics["kl"], 3)
     files = {path.stat().st_ino: path.stat().st_size for path in (folder / "workspace").rglob("*") if path.is_file()}
     return figures | {"disk (GB)": round(sum(files.values()) / 1e9, 2)}
@@ -52,7 +60,7 @@ def measure(size: str, targets: list[str], folder: Path) -> dict:
 
 def main() -> None:
     parser = new_folder_parser(__doc__)
-    parser.add_argument("--sizes", default="135M,360M,1.7B")
+    parser.add_argument("--sizes", default="135M,360M,1.7B", help="of SmolLM2; or 8B, which is random and a draft")
     parser.add_argument("--target", action="append", default=[], help="cpu or sm8650; both if not given")
     given = parsed(parser)
     report({size: measure(size, given.target, given.folder / size) for size in given.sizes.split(",")}, given.folder)

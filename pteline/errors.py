@@ -73,6 +73,10 @@ def as_named_error(error: BaseException) -> PtelineError | None:
     out_of_space = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
     if out_of_space or "No space left on device" in text or "disk is full" in text:
         return disk_full(text)
+    if "CUDA out of memory" in text:
+        return OutOfMemoryError(
+            "The GPU ran out of memory. Lower calibration.tokens, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+        )
     if isinstance(error, MemoryError) or "can't allocate memory" in text:
         return OutOfMemoryError("Out of memory. Close other programs or raise the target's num_sharding.")
     return None

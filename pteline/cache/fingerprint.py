@@ -13,6 +13,7 @@ _LIBRARIES = (
     "executorch",
     "jinja2",
     "matplotlib",
+    "numba",
     "pytorch_tokenizers",
     "safetensors",
     "soundfile",
@@ -47,9 +48,11 @@ def library_versions(job: str | None = None) -> dict[str, str]:
 
 
 def slow_imports(functions: list[str]) -> list[str]:
-    """Return those that importing a job makes, of the ones that take seconds and change nothing for other jobs."""
+    """Return those that a job makes, of the ones that take seconds and change nothing for other jobs."""
     imported = [module for function in functions for module in imported_by(_named(function)[0])]
-    return [slow for slow in _SLOW if any(f"{name}.".startswith(f"{slow}.") for name in imported)]
+    runs_transformers = ("transformers", "AutoModel") in reached_from(_named(functions[0]))
+    slow = [slow for slow in _SLOW if any(f"{name}.".startswith(f"{slow}.") for name in imported)]
+    return slow + ["transformers.modeling_utils"] * runs_transformers
 
 
 def _named(job: str) -> Name:

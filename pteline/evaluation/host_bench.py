@@ -83,6 +83,8 @@ class HostBench(Bench):
             check("decode_parity", "decode at the end of the context", [last], at_end[1::2]),
             self._delegation(),
         ]
+        self.simulated.forget()  # a stock runner is about to load the file again
+        self.unrounded.forget()
         ran_on = ["ExecuTorch's runtime on the host"]
         if isinstance(self.session, PagedModel):
             checks.append(self._batch_parity(parity, self.session))

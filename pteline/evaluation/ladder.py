@@ -1,5 +1,6 @@
 """The ladder: transformers, the float graph, the quantized simulation and the file, each scored on the same text."""
 
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,11 @@ from pteline.ir.model import Model, with_rows
 from pteline.ir.streaming import encoded
 from pteline.ir.torch_operators import TorchOperators
 from pteline.model.reader import Checkpoint
+from pteline.runtime.kernels import limit_threads
+from pteline.store.bundle import MODEL_FILE
 
 _FLOAT_SAMPLES = 2  # the float graph is right or wrong, and each sample costs a pass through the encoder
+_BYTES_OF_A_THREAD = 100_000_000  # of a file; with fewer, threads spend a token waiting for one another
 
 
 @torch.no_grad()
@@ -37,6 +41,7 @@ def climb(
     **bench_settings: Any,
 ) -> None:
     """`rotation_seed` is that of the residual which an encoder writes into, if it is rotated."""
+    limit_threads(min(torch.get_num_threads(), ceil((model / MODEL_FILE).stat().st_size / _BYTES_OF_A_THREAD)))
     exam, tokenizer = TextExam(checkpoint, reference, context), tokenizer_check(checkpoint.frontend.probes, reference)
     file: Bench = bench(exam, Files(quantized, model, twin, encoder), **bench_settings)
     found = file.examine()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pteline.evaluation.measurements import Score
 from pteline.evaluation.metrics import Scorer, Window
+from pteline.ir.devices import best_device, on_device
 from pteline.ir.interpreter import value_of
 from pteline.ir.streaming import OnBlock, Values, inputs_of, run_blocks
 from pteline.ir.torch_operators import TorchOperators
@@ -69,18 +70,19 @@ class ReferenceLogits(Logits):
 class GraphLogits(Logits):
     def __init__(self, operators: TorchOperators) -> None:
         super().__init__()
-        self._operators, self._graph = operators, operators.model.graph
+        self._operators, self._graph, self._device = operators, operators.model.graph, best_device()
+        operators.model = on_device(operators.model, self._device)
 
     def states(self, texts: list[list[int]], on_block: OnBlock | None) -> list[Values]:
-        return run_blocks(self._operators, inputs_of(texts), -1, on_block)
+        return run_blocks(self._operators, inputs_of(texts, self._device), -1, on_block)
 
     def forget(self) -> None:
         self._operators.forget()
 
     def head(self, state: Values, positions: list[int]) -> Tensor:
-        graph, at = self._graph, torch.tensor(positions, dtype=torch.int64)
+        graph, at = self._graph, torch.tensor(positions, dtype=torch.int64).to(self._device)
         picked = {name: x.index_select(graph.by_name[name].token_axis, at) for name, x in state.items()}
-        return value_of(graph.blocks[-1].nodes, picked, graph.result, self._operators).flatten(0, -2)
+        return value_of(graph.blocks[-1].nodes, picked, graph.result, self._operators).flatten(0, -2).cpu()
 
 
 class RecordedLogits(Logits):

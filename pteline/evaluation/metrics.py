@@ -9,7 +9,7 @@ from torch import Tensor
 from pteline.evaluation.measurements import Excess, Score
 from pteline.runtime.session import Session
 
-_ROWS_AT_ONCE = 64  # each takes the vocabulary in float64, several times over
+_LOGITS_AT_ONCE = 1 << 18  # several copies of these, in float64, stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Scorer:
     def add(self, reference: Tensor, logits: Tensor, targets: list[int], last_position: int | None = None) -> None:
         if last_position is not None:
             self._last_position = max(last_position, self._last_position or 0)
-        for start in range(0, len(targets), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
+        for start in range(0, len(targets), count := max(1, _LOGITS_AT_ONCE // logits.shape[-1])):
+            rows = slice(start, start + count)
             self._add(reference[rows], logits[rows], targets[rows])
 
     def add_window(self, reference: Tensor, logits: Tensor, window: Window) -> None:

@@ -90,6 +90,11 @@ class Structure:
         linears = {name: self.before(name, "rope", "rms_norm") for name in sizes}
         return {linear.part_name: sizes[name] for name, linear in linears.items() if linear.op == "linear"}
 
+    def keys_and_values(self) -> set[str]:
+        """Return the parts that give them."""
+        names = (name for node in self.graph.with_op("attention") for name in node.inputs[1:])
+        return {self.before(name, "rope", "rms_norm").part_name for name in names}
+
     def gated_linears(self) -> dict[str, str]:
         """Return each part that takes a gated product, with the part that gives the product's second factor."""
         products = ((n, self.before(n.inputs[0])) for n in self.graph.with_op("linear") if n.inputs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pteline.checkpoint.names import THEIR_HEAD
+from pteline.ir.devices import WeightsOn, best_device
 from pteline.ir.model import Weights
 from pteline.ir.streaming import OnBlock
 from pteline.ir.torch_operators import softcap, with_media
@@ -31,6 +32,7 @@ class StreamedReference:
 
     def __init__(self, checkpoint: Checkpoint, rows: Tensor | None, dtype: torch.dtype) -> None:
         self._checkpoint, self._rows, self._dtype = checkpoint, rows, dtype
+        self._device = best_device()  # of the layers; the two tables stay on the CPU
 
     @torch.no_grad()
     def states(self, windows: list[list[int]], on_block: OnBlock | None = None) -> list[Tensor]:
@@ -41,7 +43,7 @@ class StreamedReference:
         cache, chunks = None, list[Tensor]()
         for x in self._embedded(model, batch).split(_CHUNK, 1):
             step = model(inputs_embeds=x, past_key_values=cache, use_cache=longest > _CHUNK)
-            cache, chunks = step.past_key_values, [*chunks, step.last_hidden_state]
+            cache, chunks = step.past_key_values, [*chunks, step.last_hidden_state.cpu()]
         return [state[: len(window)].clone() for state, window in zip(torch.cat(chunks, 1), windows, strict=True)]
 
     def head(self, states: Tensor) -> Tensor:
@@ -60,10 +62,9 @@ class StreamedReference:
         answers, unfinished = [list[int]() for _ in prompts], set(range(len(prompts)))
         for _ in range(max(counts)):
             x, positions = self._embedded(model, tokens), (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-            step = model(
-                inputs_embeds=x, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
-            )
-            tokens = self.head(step.last_hidden_state[:, -1:])[..., : tokenizer.size].argmax(-1)
+            placed = {"attention_mask": mask.to(self._device), "position_ids": positions.to(self._device)}
+            step = model(inputs_embeds=x, **placed, past_key_values=cache, use_cache=True)
+            tokens = self.head(step.last_hidden_state[:, -1:].cpu())[..., : tokenizer.size].argmax(-1)
             mask, cache = torch.cat([mask, torch.ones_like(tokens)], 1), step.past_key_values
             for row in sorted(unfinished):
                 has_ended = int(tokens[row]) in tokenizer.settings.stop_ids
@@ -80,7 +81,7 @@ class StreamedReference:
         return self._checkpoint.their_weights()[THEIR_HEAD].to(self._dtype)
 
     def _embedded(self, model: Any, tokens: Tensor) -> Tensor:
-        return with_media(model.embed_tokens(tokens.clamp(min=0)), tokens, self._rows)
+        return with_media(model.embed_tokens(tokens.clamp(min=0)), tokens, self._rows).to(self._device)
 
     def _model(self, on_block: OnBlock | None = None, held_bytes: int = 0) -> Any:
         """The first weights, up to `held_bytes`, are read only once."""
@@ -94,12 +95,12 @@ class StreamedReference:
         with torch.device("meta"):
             model = AutoModel.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
         # Buffers are computed, not loaded.
-        model.rotary_emb = type(model.rotary_emb)(config)
+        model.rotary_emb = type(model.rotary_emb)(config).to(self._device)
         if hasattr(model.embed_tokens, "embed_scale"):
             model.embed_tokens.embed_scale = torch.tensor(model.embed_tokens.scalar_embed_scale)
         held_bytes -= self._dtype.itemsize * model.embed_tokens.weight.numel()
         stream(model.embed_tokens, weights, "model.embed_tokens.", self._dtype, keeps=held_bytes >= 0)
-        stream(model.norm, weights, "model.norm.", self._dtype)
+        stream(model.norm, weights := WeightsOn(self._device, weights), "model.norm.", self._dtype)
         for index, layer in enumerate(model.layers):
             held_bytes -= self._dtype.itemsize * sum(each.numel() for each in layer.parameters())
             stream(layer, weights, f"model.layers.{index}.", self._dtype, keeps=held_bytes >= 0)

@@ -40,8 +40,13 @@ def call(function: str, arguments: dict[str, Any]) -> Any:
 
 
 def environment_with(changes: Mapping[str, str]) -> dict[str, str]:
-    # By default torch's idle threads spin for so long that a busy machine makes a step several times slower.
-    return {"GOMP_SPINCOUNT": "2000", **os.environ, **changes}
+    defaults = {
+        # By default torch's idle threads spin for so long that a busy machine makes a step several times slower.
+        "GOMP_SPINCOUNT": "2000",
+        # Without huge pages, the kernel takes an eighth of a run's time to supply large tensors.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    }
+    return {**defaults, **os.environ, **changes}
 
 
 def serve(request: bytes) -> NoReturn:

@@ -11,7 +11,7 @@ _BINS = _BINS_PER_OCTAVE * _OCTAVES
 def magnitude_counts(x: Tensor) -> Tensor:
     """The bins are fixed and logarithmic, so counts from different calls add up."""
     bins = x.abs().log2_().sub_(_LOWEST_OCTAVE).mul_(_BINS_PER_OCTAVE).clamp_(0, _BINS - 1)
-    return torch.bincount(bins.flatten().int(), minlength=_BINS)
+    return torch.bincount(bins.flatten().int(), minlength=_BINS).cpu()
 
 
 def best_limit(counts: Tensor, bits: int) -> float:

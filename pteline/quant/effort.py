@@ -1,5 +1,7 @@
 """Which methods quantize uses, and how an `effort` chooses them. Needs no torch."""
 
+from collections.abc import Sequence
+from math import ceil
 from typing import Literal
 
 from pteline.quant.encodings import Encodings
@@ -7,8 +9,9 @@ from pteline.records import Record
 
 Effort = Literal["draft", "fast", "default", "best"]
 EFFORTS: tuple[Effort, ...] = ("draft", "fast", "default", "best")
-TOKENS: dict[Effort, int] = {"draft": 3072, "fast": 4096, "default": 16384, "best": 65536}
-FISHER_TOKENS = 6144  # calibrate's backward pass, at any effort but draft
+TOKENS: dict[Effort, int] = {"draft": 2048, "fast": 4096, "default": 16384, "best": 65536}
+FISHER_TOKENS = 2048  # calibrate's backward pass, at any effort but draft
+_LEAST_SPAN = 2048  # columns; a Hessian this small costs little
 
 
 class Methods(Record):
@@ -17,7 +20,6 @@ class Methods(Record):
     smooth: bool = True  # SmoothQuant, on the MLP's inner channels
     gptq: bool = True  # without it, weights are rounded to nearest (RTN)
     gptaq: bool = True  # asymmetric calibration: each linear makes up for the error of all before it
-    refinements: int = 2  # rounds of coordinate descent on the scales and codes of 4-bit linears
     fisher: bool = True  # weigh first tokens, and the rows of queries and keys, by Fisher information
     needs_full_rank: bool = False  # whether a linear with fewer inputs than columns is rounded to nearest
     tokens: int = TOKENS["default"]
@@ -31,10 +33,21 @@ def methods_for(effort: Effort, encodings: Encodings, tokens: int | None, seed: 
         tokens = TOKENS[effort] // (1 if any(scheme.bits == 4 for scheme in encodings.weights.values()) else 4)
     elif effort in ("draft", "fast"):
         tokens = max(1, tokens * TOKENS[effort] // TOKENS["default"])
-    refinements = {"default": 2, "best": 6}.get(effort, 0)
-    return Methods(refinements=refinements, fisher=effort != "draft", tokens=tokens, seed=seed)
+    return Methods(fisher=effort != "draft", tokens=tokens, seed=seed)
+
+
+def hessian_width(part: str, shape: Sequence[int], encodings: Encodings, tokens: int) -> int:
+    """Return how many of a linear's columns share a Hessian, if it adds to the residual.
+
+    Factoring takes the cube of that, and few tokens say little about pairs among many more columns.
+    """
+    (rows, columns), scheme = shape, encodings.weights[part]
+    if encodings.centred or not scheme.group_size or scheme.scale_dtype == "multiple":  # the whole row has a scale
+        return columns
+    spans = ceil(columns / max(rows, tokens // 2, _LEAST_SPAN))
+    return scheme.group_size * ceil(columns / scheme.group_size / spans)
 
 
 def estimated_core_seconds(methods: Methods, parameters: int) -> float:
     """Fitted to runs of models of 135 million and 1.7 billion parameters on server cores."""
-    return parameters * (1.5e-10 * methods.tokens + 6e-7 + 1e-7 * methods.refinements)
+    return parameters * (1.5e-10 * methods.tokens + 6e-7)

@@ -18,12 +18,12 @@ from pteline.ir.interpreter import evaluate
 from pteline.ir.model import Model
 from pteline.ir.streaming import OnBlock, Values, run_block
 from pteline.ir.structure import Structure
-from pteline.ir.torch_operators import TorchOperators
 from pteline.model.spec import EMBEDDING, HEAD
+from pteline.quant.devices import FastOperators
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_MIX
-from pteline.quant.hessian import Hessian, mirrored, plus_lower_product, share_left
-from pteline.quant.methods.yaqa import damped_outputs
-from pteline.quant.statistics import FREQUENCIES, frequencies_of
+from pteline.quant.hessian import Hessian, mirrored, plus_square
+from pteline.quant.methods.yaqa import share_left_by_rows
+from pteline.quant.statistics import FREQUENCIES, HEAD_INPUTS, frequencies_of
 from pteline.quant.windows import CALIBRATION_WINDOW
 
 FISHER_FILE = "sensitivity.safetensors"
@@ -31,17 +31,18 @@ FISHER_FILE = "sensitivity.safetensors"
 ROWS = ".rows"  # the KL of an error of variance 1 in each weight of a row, after GPTQ
 FIRST = ".first"  # how many ordinary tokens a window's first is worth; every later one attends to it
 OUTPUTS = ".outputs"  # of queries and keys: the second moment of the gradient, by head
-HEAD_INPUTS = f"{HEAD}.inputs"  # the mean of x xᵀ
 EMBEDDING_CURVATURE = f"{EMBEDDING}.curvature"
 
 _USUAL_TOKENS = 16384  # GPTQ is judged at the damping of a default run
+_MOST_COLUMNS = 2048  # and on this many of a wide layer's columns
+_EMBEDDING_SHARE = 0.2  # of the head's curvature, where no backward pass has measured it
 
 
-class _GradientSums(TorchOperators):
+class _GradientSums(FastOperators):
     """Sums, for each linear of a block, what its inputs and its outputs' gradients say."""
 
-    def __init__(self, model: Model, head_sizes: dict[str, int]) -> None:
-        super().__init__(model)
+    def __init__(self, model: Model, dtype: torch.dtype, head_sizes: dict[str, int]) -> None:
+        super().__init__(model, dtype)
         self.sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self.head_products: Tensor | int = 0
         self._head_sizes = head_sizes
@@ -71,12 +72,12 @@ class _GradientSums(TorchOperators):
         sums = self.sums[name]
         sums |= {key: sums.get(key, 0) + value for key, value in found.items()}
         if self._first_readers[name] == name:
-            sums["inputs"] = plus_lower_product(sums.get("inputs"), directions, directions)
+            sums["inputs"] = plus_square(sums.get("inputs"), directions[:, :_MOST_COLUMNS].to(self.dtype))
 
     def results(self, tokens: int) -> dict[str, Tensor]:
         results = {}
         shares = {
-            name: share_left(Hessian.over(mirrored(sums["inputs"]), _USUAL_TOKENS).damped())
+            name: Hessian.over(mirrored(sums["inputs"]), _USUAL_TOKENS).share_left()
             for name, sums in self.sums.items()
             if "inputs" in sums
         }
@@ -84,13 +85,15 @@ class _GradientSums(TorchOperators):
             left = shares[self._first_readers[name]]
             if "outputs" in sums:
                 results[name + OUTPUTS] = sums["outputs"] / tokens
-                left = left * share_left(damped_outputs(sums["outputs"]))
+                left = left * share_left_by_rows(sums["outputs"])
             results[name + ROWS] = sums["rows"] * left.float() / (2 * tokens)
             results[name + FIRST] = sums["first"] / sums["others"].clamp(min=1e-30)
         return results
 
 
-def measure_fisher(model: Model, inputs: list[Values], seed: int, on_block: OnBlock) -> dict[str, Tensor]:
+def measure_fisher(
+    model: Model, inputs: list[Values], seed: int, on_block: OnBlock, dtype: torch.dtype = torch.float32
+) -> dict[str, Tensor]:
     graph, inputs, device = model.graph, list(inputs), inputs[0][POSITIONS].device
     count, tokens = len(graph.blocks), sum(len(values[POSITIONS]) for values in inputs)
     head_sizes, drawn, results = Structure(graph).queries_and_keys(), _DrawnTokens(seed), dict[str, Tensor]()
@@ -99,10 +102,10 @@ def measure_fisher(model: Model, inputs: list[Values], seed: int, on_block: OnBl
         for index in range(count):
             torch.save([{name: x.cpu() for name, x in values.items()} for values in inputs], Path(folder, str(index)))
             if index < count - 1:
-                run_block(TorchOperators(model), index, inputs)
+                run_block(FastOperators(model, dtype), index, inputs)
             on_block(index + 1, 3 * count)
         for index, block in reversed(list(enumerate(graph.blocks))):
-            observer, wanted = _GradientSums(model, head_sizes), graph.carried_into(index + 1)
+            observer, wanted = _GradientSums(model, dtype, head_sizes), graph.carried_into(index + 1)
             if index == 0:
                 later = torch.cat([each[block.result].flatten(0, -2)[1:] for each in gradients])
                 results[EMBEDDING_CURVATURE] = later.square().mean()
@@ -146,12 +149,16 @@ class _DrawnTokens:
         return chances.scatter(1, drawn, chances.gather(1, drawn) - 1).view(logits.shape)
 
 
-def table_hessian(model: Model, fisher: dict[str, Tensor]) -> Hessian:
+def table_hessian(model: Model, measured: dict[str, Tensor]) -> Hessian:
     """Return the curvature of the KL along a row of the head's table, per unit of the row's frequency."""
-    frequencies, hessian = fisher[FREQUENCIES], fisher[HEAD_INPUTS]
+    hessian = measured[HEAD_INPUTS]
     if HEAD_MIX in model.graph.parts:
-        hessian = model.weight(HEAD_MIX) @ hessian @ model.weight(HEAD_MIX).T
+        hessian = (mix := model.weight(HEAD_MIX)) @ hessian @ mix.T
     if EMBEDDING_MIX in model.graph.parts:
-        mix = model.weight(EMBEDDING_MIX)
-        hessian = hessian + fisher[EMBEDDING_CURVATURE] / frequencies.sum().clamp(min=1e-20) * (mix.T @ mix)
+        looked_up = (mix := model.weight(EMBEDDING_MIX)).T @ mix
+        if EMBEDDING_CURVATURE in measured:
+            worth = measured[EMBEDDING_CURVATURE] / measured[FREQUENCIES].sum().clamp(min=1e-20)
+        else:
+            worth = _EMBEDDING_SHARE * hessian.diagonal().sum() / looked_up.diagonal().sum()
+        hessian = hessian + worth * looked_up
     return Hessian.over(hessian, _USUAL_TOKENS)

@@ -1,15 +1,17 @@
 """The Hessian of a linear's output error, summed over calibration inputs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # A multiple of `Hessian.damping` that is added to the diagonal, so that chance patterns in the text are not trusted.
 _GPTQ_DAMPING = 2.0
-_BAND_ROWS = 512
+_BAND_ROWS = 256
+_BATCH_ROWS = 1024  # a product over fewer spends its time adding to the sum
+_MOST_TRIES = 7
 
 
 @dataclass(frozen=True)
@@ -23,29 +25,30 @@ class Hessian:
     def over(cls, matrix: Tensor, tokens: int) -> "Hessian":
         return cls(matrix, float(matrix.diagonal().sum()) / tokens)
 
-    def damped(self, multiple: float = _GPTQ_DAMPING, dtype: torch.dtype = torch.float64) -> Tensor:
-        damped = self.matrix.to(dtype, copy=True)
-        # The second term outweighs the rounding of the sums, where a few inputs are outliers.
-        damped.diagonal().add_(multiple * self.damping + 1e-6 * damped.diagonal().max() + 1e-20)
-        return damped
-
     def cholesky(self, multiple: float = _GPTQ_DAMPING) -> Tensor:
-        """Return the damped matrix's factor. Damping nearly always lets float32 find it, in a third of the time."""
-        factor, has_failed = torch.linalg.cholesky_ex(self.damped(multiple, torch.float32))
-        return torch.linalg.cholesky(self.damped(multiple)).float() if has_failed else factor
+        """Return the damped matrix's factor. Where rounding in the sums leaves none, it is damped further."""
+        damped = self.matrix.clone()
+        floor = 1e-6 * damped.diagonal().max() + 1e-20
+        damped.diagonal().add_(multiple * self.damping)
+        for power in range(_MOST_TRIES):
+            damped.diagonal().add_(floor * 10**power)
+            factor, has_failed = torch.linalg.cholesky_ex(damped)
+            if not has_failed:
+                return factor
+        return torch.linalg.cholesky(damped)
+
+    def share_left(self) -> Tensor:
+        """Return the share of RTN's error that GPTQ leaves."""
+        power = self.matrix.diagonal() + _GPTQ_DAMPING * self.damping + 1e-20
+        return (self.cholesky().diagonal().square().sum() / power.sum()).clamp(max=1)
 
 
-def plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Add leftᵀ right in place, since a wide layer's sum takes hundreds of megabytes."""
-    return left.T @ right if total is None else total.addmm_(left.T, right)
-
-
-def plus_lower_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Add a symmetric product, at about half the cost. `mirrored` fills in what is above the diagonal."""
-    total = left.new_zeros(left.shape[1], right.shape[1]) if total is None else total
+def plus_square(total: Tensor | None, x: Tensor) -> Tensor:
+    """Add xᵀ x in float32, at about half the cost. `mirrored` fills in what is above the diagonal."""
+    total = x.new_zeros(x.shape[1], x.shape[1], dtype=torch.float32) if total is None else total
     for start in range(0, len(total), _BAND_ROWS):
         stop = start + _BAND_ROWS
-        total[start:stop, :stop].addmm_(left[:, start:stop].T, right[:, :stop])
+        total[start:stop, :stop] += x[:, start:stop].T @ x[:, :stop]
     return total
 
 
@@ -55,26 +58,43 @@ def mirrored(total: Tensor) -> Tensor:
     return total
 
 
-def share_left(damped: Tensor) -> Tensor:
-    """Return the share of RTN's error that GPTQ leaves with this Hessian."""
-    return torch.linalg.cholesky(damped).diagonal(dim1=-2, dim2=-1).square().sum() / damped.diagonal(0, -2, -1).sum()
+class Example(NamedTuple):
+    """A window's rows: what a linear is given, what that is paired with, and how much each row counts."""
+
+    x: Tensor
+    y: Tensor
+    weights: Tensor
+
+
+def _batches(windows: Iterable[Example]) -> Iterator[list[Example]]:
+    batch = list[Example]()
+    for window in windows:
+        if sum(len(each.x) for each in batch) >= _BATCH_ROWS:
+            yield batch
+            batch = []
+        batch.append(window)
+    yield batch
 
 
 class Products:
     """Weighted sums of x xᵀ and of y xᵀ over windows. First tokens stay apart, since each linear weighs them anew."""
 
-    def __init__(self, windows: Iterable[tuple[Tensor, Tensor, Tensor | None]]) -> None:
+    def __init__(self, windows: Iterable[Example], dtype: torch.dtype) -> None:
         inputs: Any = None
-        cross: Any = None
+        cross: Any = 0
         firsts, self._count, total = [], 0, 0.0
         sums: Any = [0, 0]
-        for x, y, weights in windows:
-            weights = torch.ones_like(x[:, :1]) if weights is None else weights
-            weighted = x[1:] * weights[1:]
-            inputs, cross = plus_lower_product(inputs, weighted, x[1:]), plus_product(cross, y[1:], weighted)
-            self._count, total = self._count + len(weighted), total + float(weights[1:].sum())
-            sums = [sums[0] + weighted.sum(0), sums[1] + weights[1:, 0] @ y[1:]]
-            firsts.append((x[:1].clone(), y[:1].clone(), weights[:1]))
+        for batch in _batches(windows):
+            firsts += [(x[:1].clone(), y[:1].clone(), weights[:1]) for x, y, weights in batch]
+            roots = [weights[1:].sqrt() for _, _, weights in batch]
+            right, left = (
+                torch.cat([(each[side][1:] * root).to(dtype) for each, root in zip(batch, roots, strict=True)])
+                for side in (0, 1)
+            )
+            inputs, cross = plus_square(inputs, right), (left.T @ right).float().add_(cross)
+            for x, y, weights in batch:
+                self._count, total = self._count + len(x) - 1, total + float(weights[1:].sum())
+                sums = [sums[0] + weights[1:, 0] @ x[1:], sums[1] + weights[1:, 0] @ y[1:]]
         self._inputs, self._cross, self._usual_weight = mirrored(inputs), cross, total / self._count
         self.mean_x, self.mean_y = (each / total for each in sums)  # after the first tokens
         self._firsts = [torch.cat(column) for column in zip(*firsts, strict=True)]

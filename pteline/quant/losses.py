@@ -10,8 +10,8 @@ from pteline.quant.allocation import Losses
 from pteline.quant.encodings import WeightEncoding
 from pteline.quant.fisher import EMBEDDING_CURVATURE, ROWS, table_hessian
 from pteline.quant.forms import HEAD_MIX, common_rows
-from pteline.quant.hessian import share_left
-from pteline.quant.methods.rtn import dequantize, round_to_nearest
+from pteline.quant.methods.rtn import round_to_nearest
+from pteline.quant.simulation import dequantize
 from pteline.quant.statistics import FREQUENCIES
 
 _SAMPLED_ROWS = 64
@@ -42,7 +42,7 @@ def _row_costs(name: str, model: Model, fisher: dict[str, Tensor]) -> Tensor:
         return shares * fisher[EMBEDDING_CURVATURE] * model.graph.parts[name].shape[1] / 2
     if name == HEAD:
         hessian = table_hessian(model, fisher)
-        return frequencies * float(hessian.matrix.diagonal().sum() * share_left(hessian.damped())) / 2
+        return frequencies * float(hessian.matrix.diagonal().sum() * hessian.share_left()) / 2
     return fisher[name + ROWS]
 
 

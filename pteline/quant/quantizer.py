@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch.utils._pytree import tree_map
 
 from pteline.ir.graph import GRAPH_FILE, MEDIA, Graph
@@ -15,7 +15,7 @@ from pteline.model.graphs import graph_of
 from pteline.model.reader import Checkpoint
 from pteline.process.progress import report_progress
 from pteline.quant.allocation import LOSSES_FILE, Budget, Choices, StoredLosses, allocate
-from pteline.quant.devices import best_device, on_device
+from pteline.quant.devices import calibration_model, fast_dtype, repeatable_device, tensors_on
 from pteline.quant.effort import Methods
 from pteline.quant.encodings import ENCODINGS_FILE, LAYER_ERRORS_FILE, Encodings, LayerErrors
 from pteline.quant.fisher import FISHER_FILE
@@ -47,19 +47,21 @@ def quantize(
     unfinished: Path | None = None,
 ) -> None:
     """With `fisher`, the loss of each of `choices` is estimated, for `size_limit` to choose by and for the report."""
-    with best_device() as device:
-        information = {n: x.to(device) for n, x in load_file(fisher / FISHER_FILE).items()} if fisher else {}
-        setup = Setup(encodings, methods, load_file(statistics / STATISTICS_FILE) if statistics else {}, information)
-        original = on_device(checkpoint.model(described), device, stored_rows(statistics) if statistics else None)
-        model = transformed(original, setup)
-        losses = estimate_losses(model, choices, information) if choices and fisher else {}
-        if size_limit:
-            encodings, _ = allocate(graph_of(checkpoint.spec), encodings, size_limit, losses)
-            model = Model(encodings.applied_to(original.graph), model.weights)
-        windows = Windows.read(statistics / WINDOWS_FILE).spread(methods.tokens) if statistics else []
-        finished = FinishedBlocks(unfinished if windows else None)
-        setup = replace(setup, encodings=encodings)
-        _write_rounded(out, checkpoint, model, setup, inputs_of(windows, device), finished, device)
+    device = repeatable_device()
+    information = tensors_on(device, fisher, FISHER_FILE)
+    setup = Setup(encodings, methods, tensors_on(device, statistics, STATISTICS_FILE), information)
+    original = calibration_model(checkpoint.model(described), device, stored_rows(statistics) if statistics else None)
+    model = transformed(original, setup)
+    losses = estimate_losses(model, choices, information) if choices and fisher else {}
+    if size_limit:
+        encodings, _ = allocate(graph_of(checkpoint.spec), encodings, size_limit, losses)
+        model = Model(encodings.applied_to(original.graph), model.weights)
+    windows = Windows.read(statistics / WINDOWS_FILE).short(methods.tokens) if statistics else []
+    finished = FinishedBlocks(unfinished if windows else None)
+    # bfloat16 errs a seventh as much as 8 bits do, and more where outliers are not rotated away.
+    is_coarse = encodings.rotated and any(scheme.bits == 4 for scheme in encodings.weights.values())
+    setup = replace(setup, encodings=encodings, dtype=fast_dtype(device) if is_coarse else torch.float32)
+    _write_rounded(out, checkpoint, model, setup, inputs_of(windows, device), finished, device)
     StoredLosses.of(losses).write(out / LOSSES_FILE)
     if size_limit:
         text = recipe_text(size_limit.recipe, graph_of(checkpoint.spec), encodings)
@@ -73,7 +75,7 @@ def quantize_encoder(
     basis = None if rotation_seed is None else rotation_matrix(checkpoint.spec.hidden_size, rotation_seed)
     is_calibrated = any(scheme.bits == 4 for scheme in encodings.weights.values())
     inputs = [{MEDIA: x} for x in media_inputs(checkpoint, media).split(1)] if media and is_calibrated else []
-    setup = Setup(encodings, Methods(refinements=0, needs_full_rank=True))
+    setup = Setup(encodings, Methods(needs_full_rank=True))
     _write_rounded(out, checkpoint, checkpoint.media_model(basis), setup, inputs, FinishedBlocks(None))
 
 

@@ -16,25 +16,23 @@ from pteline.ir.interpreter import evaluate, needed, value_of
 from pteline.ir.model import Model, Overlaid, Weights
 from pteline.ir.streaming import Values
 from pteline.ir.structure import Structure, Writer
-from pteline.ir.torch_operators import TorchOperators
 from pteline.model.spec import EMBEDDING, HEAD
+from pteline.quant.devices import FastOperators
 from pteline.quant.encodings import WeightEncoding
-from pteline.quant.fisher import FIRST, OUTPUTS, table_hessian
+from pteline.quant.fisher import table_hessian
+from pteline.quant.fitting import Rounded, fitted_reader, round_weight, round_writer
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_COMMON, common_rows
-from pteline.quant.hessian import Hessian, Products
-from pteline.quant.methods.gptaq import gptaq_weight
-from pteline.quant.methods.gptq import gptq
-from pteline.quant.methods.rtn import dequantize, round_to_nearest
-from pteline.quant.methods.yaqa import gptq_by_head
+from pteline.quant.hessian import Example, Hessian, Products
+from pteline.quant.methods.rtn import round_to_nearest
 from pteline.quant.setup import Setup
-
-Rounded = dict[str, tuple[Tensor, Tensor]]  # codes and scales, by part
+from pteline.quant.simulation import dequantize
+from pteline.quant.statistics import HEAD_INPUTS
 
 
 @dataclass(frozen=True)
 class RoundedBlock:
     name: str
-    rounded: Rounded
+    rounded: dict[str, Rounded]  # by part
     weights: Weights  # for its other tensors
     error: float = 0.0  # of the residual after it, as a share of each token's power
     state: dict[str, Any] = field(default_factory=dict)  # all that the blocks after it need from it
@@ -50,9 +48,9 @@ def round_blocks(
         yield rounder.round_block(index)
 
 
-class _RoundedOperators(TorchOperators):
-    def __init__(self, model: Model, exact: TorchOperators, rounded: Rounded) -> None:
-        super().__init__(model)
+class _RoundedOperators(FastOperators):
+    def __init__(self, model: Model, exact: FastOperators, rounded: dict[str, Rounded]) -> None:
+        super().__init__(model, exact.dtype)
         self._exact, self._rounded = exact, rounded
 
     def read(self, part: str) -> tuple[Tensor, Tensor | None]:
@@ -67,7 +65,7 @@ class _RoundedOperators(TorchOperators):
 class _Stream:
     """Each input's values in one copy of the model. It holds few, and computes the others when they are asked for."""
 
-    operators: TorchOperators
+    operators: FastOperators
     inputs: list[Values]
     nodes: list[Node] = field(default_factory=list)  # of the block
     carried: list[str] = field(default_factory=list)  # out of it
@@ -87,10 +85,10 @@ class _Stream:
 class _Rounder:
     def __init__(self, model: Model, setup: Setup, state: dict[str, Any]) -> None:
         self.model, self.graph, self.structure = model, model.graph, Structure(model.graph)
-        self.schemes, self.methods, self.fisher = setup.encodings.weights, setup.methods, setup.fisher
-        self.rounded: Rounded = state["rounded"]
-        self.exact = _Stream(TorchOperators(model), state["exact"])
-        self.is_centred, self._biases = setup.encodings.centred, dict[str, Tensor]()
+        self.setup, self.schemes, self._biases = setup, setup.encodings.weights, dict[str, Tensor]()
+        self.rounded: dict[str, Rounded] = state["rounded"]
+        self.exact = _Stream(FastOperators(model, setup.dtype), state["exact"])
+        self._feeding_attention = self.structure.keys_and_values()
         self.corrected = Model(model.graph, Overlaid(model.weights, self._biases))
         self.actual = _Stream(_RoundedOperators(self.corrected, self.exact.operators, self.rounded), state["actual"])
         self._products: dict[str, Products] = {}  # of the last input, which the next linear may read too
@@ -118,61 +116,57 @@ class _Rounder:
 
     def _round_node(self, node: Node, scheme: WeightEncoding) -> None:
         part, samples = node.part_name, len(self.actual.inputs) * abs(prod(node.shape[:-1]))
-        is_scant = self.methods.needs_full_rank and samples < self.graph.parts[part].shape[1]
+        is_scant = self.setup.methods.needs_full_rank and samples < self.graph.parts[part].shape[1]
         if part == EMBEDDING and EMBEDDING_MIX in self.schemes:
-            self._round(HEAD, self.model.weight(HEAD), table_hessian(self.model, self.fisher) if self.fisher else None)
+            measured, table = self.setup.statistics | self.setup.fisher, self.model.weight(HEAD)
+            self._round(HEAD, table, table_hessian(self.model, measured) if HEAD_INPUTS in measured else None)
             self.rounded[EMBEDDING] = self.rounded[HEAD]
         elif node.op == "embedding" or is_scant or not samples:
             self.rounded[part] = round_to_nearest(self.model.weight(part), scheme)
+        elif writer := self.structure.writers.get(node.name):
+            self._round_writer(node, writer)
         else:
-            self._round_linear(node, self.structure.writers.get(node.name))
+            self._round_reader(node)
 
-    def _round_linear(self, node: Node, writer: Writer | None) -> None:
-        part, (weight, bias) = node.part_name, self.exact.operators.read(node.part_name)
-        products = self._written(node, writer) if writer else self._read(node.inputs[0])
-        hessian, cross = products.means(float(self.fisher.get(part + FIRST, 0)) if self.methods.fisher else 0.0)
-        mean_x, wanted_mean = products.mean_x, products.mean_y if writer else weight @ products.mean_y
-        del products  # a wide layer's take hundreds of megabytes
-        fitted = gptaq_weight(weight, hessian, cross if writer else weight @ cross) if self.methods.gptaq else weight
-        self._round(part, fitted, hessian)
-        if self.is_centred and bias is not None:  # no input is constant, so only the bias can make up for a drift
-            self._biases[f"{part}.bias"] = bias + wanted_mean - dequantize(*self.rounded[part]) @ mean_x
-        if writer:
-            for stream in (self.actual, self.exact):
-                stream.advance_to(writer.total)
-
-    def _read(self, name: str) -> Products:
+    def _round_reader(self, node: Node) -> None:
         """A linear should give what it gives in the float model."""
-        if name not in self._products:
+        if (name := node.inputs[0]) not in self._products:
             # The text has too few of a table's rows to show what rounding did to the others.
             goals = self.actual if self.structure.before(name, "add").op == "embedding" else self.exact
             pairs = zip(self.actual.each(name), goals.each(name), strict=True)
-            self._products = {name: Products((x, y, None) for x, y in pairs)}
-        return self._products[name]
+            errors = (Example(x, y - x, torch.ones_like(x[:, :1])) for x, y in pairs)
+            self._products = {name: Products(errors, self.setup.dtype)}
+        part, errors, weight = node.part_name, self._products[name], self.exact.operators.read(node.part_name)[0]
+        self._round(part, *fitted_reader(part, weight, errors, part in self._feeding_attention, self.setup))
+        self._correct_bias(part, errors.mean_x, weight @ (errors.mean_x + errors.mean_y))
 
-    def _written(self, node: Node, writer: Writer) -> Products:
+    def _round_writer(self, node: Node, writer: Writer) -> None:
         """A linear that adds to the residual should bring it to the float model's; through a norm it cannot."""
         self._products.clear()
-        goal, bias = node.name if writer.is_normed else writer.total, self.model.bias(node.part_name)
+        part, (weight, bias) = node.part_name, self.exact.operators.read(node.part_name)
         self.actual.advance_to(node.inputs[0])
-        self.exact.advance_to(goal)
+        self.exact.advance_to(goal := node.name if writer.is_normed else writer.total)
         triples = zip(
             self.actual.each(node.inputs[0]), self.actual.each(writer.residual), self.exact.each(goal), strict=True
         )
         # The next norm divides a token's error by the token's size.
-        return Products(
-            (x, (y if writer.is_normed else y - start) - (0 if bias is None else bias), 1 / _power(y))
+        examples = [
+            Example(x, (y if writer.is_normed else y - start) - (0 if bias is None else bias), 1 / _power(y))
             for x, start, y in triples
-        )
+        ]
+        self.rounded[part], products = round_writer(part, weight, examples, self.setup)
+        self._correct_bias(part, products.mean_x, products.mean_y)
+        del examples, triples, products  # a wide layer's take hundreds of megabytes
+        for stream in (self.actual, self.exact):
+            stream.advance_to(writer.total)
+
+    def _correct_bias(self, part: str, mean_x: Tensor, wanted_mean: Tensor) -> None:
+        """In a centred graph no input is constant, so only the bias can make up for a drift."""
+        if self.setup.encodings.centred and (bias := self.exact.operators.read(part)[1]) is not None:
+            self._biases[f"{part}.bias"] = bias + wanted_mean - dequantize(*self.rounded[part]) @ mean_x
 
     def _round(self, part: str, weight: Tensor, hessian: Hessian | None) -> None:
-        scheme, methods = self.schemes[part], self.methods
-        if not (hessian and methods.gptq):
-            self.rounded[part] = round_to_nearest(weight, scheme, hessian.matrix.diagonal() if hessian else None)
-        elif scheme.bits == 4 and methods.fisher and part + OUTPUTS in self.fisher:
-            self.rounded[part] = gptq_by_head(weight, scheme, hessian, self.fisher[part + OUTPUTS])
-        else:
-            self.rounded[part] = gptq(weight, scheme, hessian, methods.refinements if scheme.bits == 4 else 0)
+        self.rounded[part] = round_weight(part, weight, hessian, self.setup)
         if part == HEAD and HEAD_COMMON in self.schemes:
             rows, (codes, scales) = common_rows(self.graph), self.rounded[HEAD]
             lost = weight[:rows] - dequantize(codes[:rows], scales[:rows])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from pteline.quant.effort import Methods
@@ -14,3 +15,4 @@ class Setup:
     methods: Methods
     statistics: dict[str, Tensor] = field(default_factory=dict)
     fisher: dict[str, Tensor] = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32  # of the products that calibration takes

@@ -12,7 +12,12 @@ from pteline.ir.torch_operators import TorchOperators
 from pteline.model.graphs import graph_of
 from pteline.model.spec import ModelSpec
 from pteline.quant.encodings import ENCODINGS_FILE, Encodings, input_name
-from pteline.quant.methods.rtn import dequantize
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    return (
+        codes.to(torch.float32, copy=True).view(*scales.shape, -1).mul_(scales.float().unsqueeze(-1)).view(codes.shape)
+    )
 
 
 class QuantizedModel(Model):

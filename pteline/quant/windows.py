@@ -18,6 +18,8 @@ T = TypeVar("T")
 WINDOWS_FILE = "windows.json"
 MEDIA_WINDOWS_FILE = "media.json"
 CALIBRATION_WINDOW = 512
+_SHORT_WINDOWS = (128, 256)  # more windows show more kinds of text, and attention costs less in each
+_ENOUGH_WINDOWS = 16
 VALIDATION_WINDOW, VALIDATION_TOKENS = 256, 2048
 CONVERSATION_TOKENS = 4096  # the most of one that is used
 _MOST_SCORED = 512  # of one conversation, whose logits are held at once
@@ -37,6 +39,12 @@ class Windows(Stored):
     def cut_to(self, longest: int) -> list[list[int]]:
         """Return the start of each window of text. Conversations open alike, so those stay whole."""
         return [window if number in self.scored else window[:longest] for number, window in enumerate(self.windows)]
+
+    def short(self, tokens: int) -> list[list[int]]:
+        """Return what `spread` does, but from the starts of more windows, if there is text enough."""
+        least, most = _SHORT_WINDOWS
+        starts = self.cut_to(min(max(least, tokens // _ENOUGH_WINDOWS), most))
+        return (self.model_copy(update={"windows": starts}) if sum(map(len, starts)) >= tokens else self).spread(tokens)
 
     def spread(self, tokens: int) -> list[list[int]]:
         """Windows from all over the text that hold about this many tokens, and at least one. Then some with media."""

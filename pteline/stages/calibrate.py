@@ -48,6 +48,7 @@ def calibrate(run: Run) -> Calibration:
         described = run.build(step)
     media = _media(run, request.media.calibration) if request.media else None
     tokens, statistics, fisher = request.config.calibration.tokens or TOKENS["best"], None, None
+    seed = request.config.calibration.seed
 
     def build(piece: str, job: Job, size: int = 0, **needs: Result | None) -> Result:
         job, needed = job.with_settings(checkpoint=request.checkpoint), memory.of_calibrating(spec)
@@ -57,14 +58,12 @@ def calibrate(run: Run) -> Calibration:
         )
 
     if any(target.needs_statistics for target in request.buildable):
-        job = Job(gather_statistics, {"calibration_text": request.calibration, "tokens": tokens})
+        job = Job(gather_statistics, {"calibration_text": request.calibration, "tokens": tokens, "seed": seed})
         statistics = build("statistics", job, media=media)
     if any(target.needs_fisher for target in request.buildable):
         # The backward pass keeps each layer's input on disk.
         size = 4 * min(tokens, FISHER_TOKENS) * spec.hidden_size * spec.num_hidden_layers
-        fisher = build(
-            "fisher", Job(gather_fisher, {"seed": request.config.calibration.seed}), size, statistics=statistics
-        )
+        fisher = build("fisher", Job(gather_fisher, {"seed": seed}), size, statistics=statistics)
     return Calibration(statistics, fisher, described, media)
 
 

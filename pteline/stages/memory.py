@@ -1,9 +1,9 @@
 """How much memory each job takes. The terms are the tensors that it holds at once; constants are fitted to runs."""
 
 from pteline.evaluation.greedy import BATCH_BYTES
-from pteline.model.graphs import HELD_BYTES, layer_size, parameter_count, reference_size
+from pteline.model.graphs import HELD_BYTES, graph_of, layer_size, parameter_count, reference_size
 from pteline.model.spec import ModelSpec
-from pteline.quant.effort import FISHER_TOKENS
+from pteline.quant.effort import FISHER_TOKENS, hessian_width
 from pteline.quant.encodings import BYTES
 from pteline.quant.windows import VALIDATION_TOKENS
 from pteline.request.resolving import Request, Target
@@ -37,21 +37,25 @@ def of_context(request: Request, target: Target) -> int:
 
 def of_calibrating(spec: ModelSpec) -> int:
     head = 2 * of_table(spec) + 4 * _LOGIT_ROWS * spec.vocab_size
-    layer = 8 * layer_size(spec) + 20 * spec.intermediate_size**2  # the Hessian, and its factor in float64
-    return max(head, layer) + 12 * FISHER_TOKENS * spec.hidden_size
+    return max(head, 10 * layer_size(spec)) + 12 * FISHER_TOKENS * spec.hidden_size
 
 
 def of_quantizing(request: Request, target: Target) -> int:
-    spec, inner = request.checkpoint.spec, request.checkpoint.spec.intermediate_size
-    tokens = request.tokens_there("calibration", request.methods(target).tokens) * bool(target.encodings.weights)
-    layer = 8 * layer_size(spec) + 28 * inner**2 * bool(tokens) + 4 * tokens * inner
-    return max(3 * of_table(spec), layer) + 16 * tokens * spec.hidden_size
+    spec, encodings = request.checkpoint.spec, target.encodings
+    tokens = request.tokens_there("calibration", request.methods(target).tokens) * bool(encodings.weights)
+    linears = [part for part in graph_of(spec).parts.values() if part.name in encodings.weights]
+    widest = max((hessian_width(p.name, p.shape, encodings, tokens) for p in linears if tokens), default=0)
+    layer = 8 * layer_size(spec) + 28 * widest**2 + 4 * tokens * spec.intermediate_size
+    return max(3 * of_table(spec), layer) + 20 * tokens * spec.hidden_size
 
 
 def of_validating(request: Request, target: Target) -> int:
     spec = request.checkpoint.spec
+    running = target.backend.running_bytes(target.options, target.file_bytes, of_cache(spec, target))
+    # Two simulations' tables are freed before a stock runner on the host loads a second copy of the file.
+    freed = 0 if target.backend.simulation else min(target.file_bytes, 2 * of_table(spec))
     floats = 3 * of_table(spec) + 4 * reference_size(spec) + 4 * _LOGIT_ROWS * spec.vocab_size + _text(request)
-    return floats + target.backend.running_bytes(target.options, target.file_bytes, of_cache(spec, target))
+    return floats + running - freed
 
 
 def _in_float(spec: ModelSpec, tokens: int) -> int:

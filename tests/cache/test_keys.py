@@ -28,10 +28,11 @@ def digests_in(folder):
 @pytest.mark.parametrize(
     ("file", "old", "new", "changes"),
     [
-        ("quant/methods/gptq.py", "_STRETCH = 4", "# A remark.\n_STRETCH = (\n    4\n)", [False, False]),
+        ("quant/methods/gptq.py", "_ROWS = 2048", "_ROWS = (\n    2048  # A remark.\n)", [False, False]),
         ("quant/methods/gptq.py", "Return integers", "Give the integers", [False, False]),
-        ("quant/methods/gptq.py", "_STRETCH = 4", "_STRETCH = 8", [True, False]),
-        ("quant/effort.py", "1.5e-10", "2e-10", [False, False]),  # beside what quantize uses
+        ("quant/methods/gptq.py", "_ROWS = 2048", "_ROWS = 1024", [True, False]),
+        ("quant/kernels.py", "weights[i] * error", "error", [True, False]),  # which numba compiles
+        ("quant/effort.py", "return parameters *", "return 2 * parameters *", [False, False]),  # beside what quantize uses
         ("model/reader.py", "FoldedWeights(self.spec,", "FoldedWeights(None,", [True, False]),
         ("model/reader.py", "FoldedEncoder(self.spec.encoder,", "FoldedEncoder(None,", [False, False]),
         ("model/layers/gated_mlp.py", '"gated"', '"product"', [True, True]),  # which is found by its name
@@ -46,7 +47,7 @@ def test_only_code_that_a_job_can_run_is_in_its_key(file, old, new, changes, tmp
 
 
 def test_a_text_model_depends_on_no_library_for_media(project):
-    assert list(library_versions(QUANTIZE)) == ["safetensors", "torch"]
+    assert list(library_versions(QUANTIZE)) == ["numba", "safetensors", "torch"]
     assert "executorch" in library_versions(LOWER)
     used = {name for each in list_steps(project.request()) for f in each.step.functions for name in library_versions(f)}
     assert not used & {"pillow", "soundfile", "soxr"}

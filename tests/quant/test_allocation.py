@@ -1,5 +1,7 @@
 """max_size_mb: what is chosen, what it is chosen from, and the recipe that records it."""
 
+import re
+import shutil
 import sys
 from itertools import product
 
@@ -100,8 +102,15 @@ def test_no_mix_of_the_same_size_is_better_than_a_point_of_the_frontier(uneven):
     check()
 
 
-def test_on_a_stand_in_for_a_gpu_no_tensor_is_left_behind_and_the_result_is_as_good(uneven):
-    script, out = ROOT / "tests/support/stand_in_gpu.py", uneven.folder / "on the GPU"
-    assert int(uneven.call(script, out, LIMIT, program=sys.executable).stdout) > 100
-    on_cpu = uneven.build_here(QUANTIZED, LIMIT)[QUANTIZED]
-    assert measured_kl(uneven, out) == pytest.approx(measured_kl(uneven, on_cpu), rel=0.3)
+def test_on_a_stand_in_for_a_gpu_no_tensor_is_left_behind_and_the_result_is_as_good(uneven, tmp_path):
+    remote, npu = Project(tmp_path), "targets.npu={backend: qnn, soc: SM8650, quantization: 16a8w_kv8, max_seq_len: 64}"
+    shutil.copytree(uneven.folder / "checkpoint", tmp_path / "checkpoint")
+    shutil.copy(uneven.folder / "pteline.yaml", tmp_path)
+    script = ROOT / "tests/support/stand_in_gpu.py"
+    used = re.findall(r"used by (\w+)", remote.call(script, "quantize npu", LIMIT, npu, program=sys.executable).stdout)
+    assert {*used} == {
+        *("gather_statistics", "gather_fisher", "score_reference"),
+        *("quantize", "quantize_with_ranges", "score_float_graph", "climb"),
+    }
+    on_gpu, on_cpu = (each.build_here(QUANTIZED, LIMIT)[QUANTIZED] for each in (remote, uneven))
+    assert measured_kl(uneven, on_gpu) == pytest.approx(measured_kl(uneven, on_cpu), rel=0.3)

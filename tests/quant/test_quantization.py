@@ -1,6 +1,5 @@
 import shutil
 from itertools import combinations, pairwise
-from unittest import mock
 
 import pytest
 import torch
@@ -11,21 +10,24 @@ from pteline.backends.sharding import balanced_runs
 from pteline.files import folder_digests
 from pteline.ir.model import Model
 from pteline.ir.streaming import inputs_of
+from pteline.model.hartley import hartley, hartley_product
 from pteline.model.reader import read_checkpoint
 from pteline.quant.clipping import best_limit, magnitude_counts
 from pteline.quant.effort import Methods
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.fisher import FIRST, measure_fisher
+from pteline.quant.fitting import round_writer
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_MIX
-from pteline.quant.hessian import Hessian, mirrored, plus_lower_product
+from pteline.quant.hessian import Example, Hessian, mirrored, plus_square
+from pteline.quant.kernels import round_columns
 from pteline.quant.methods.gptaq import gptaq_weight
 from pteline.quant.methods.gptq import gptq
-from pteline.quant.methods.rtn import dequantize, round_to_nearest
+from pteline.quant.methods.rtn import round_to_nearest
 from pteline.quant.methods.smoothquant import SmoothedWeights, smoothing_factors
 from pteline.quant.methods.yaqa import gptq_by_head
 from pteline.quant.quantizer import quantize
 from pteline.quant.setup import Setup
-from pteline.quant.simulation import QuantizedModel
+from pteline.quant.simulation import QuantizedModel, dequantize
 from pteline.quant.statistics import FREQUENCIES, channel_statistics
 from pteline.quant.transforms import transformed
 from pteline.stages.in_order import list_steps
@@ -118,12 +120,36 @@ def test_a_draft_is_closer_to_transformers_than_plain_rounding(project):
     assert draft > rounded
 
 
-def test_a_hessian_that_float32_cannot_factor_is_factored_in_float64():
-    x = torch.randn(1, 64, generator=torch.Generator().manual_seed(0))
-    hessian = Hessian(x.T @ x, 0.0)
-    with mock.patch("torch.linalg.cholesky_ex", lambda matrix: (matrix * torch.nan, torch.tensor(1))):
-        factor = hessian.cholesky()
-    torch.testing.assert_close(factor @ factor.T, hessian.matrix, atol=1e-4, rtol=0)
+def test_a_hessian_that_rounding_has_left_indefinite_is_damped_until_it_factors():
+    x = normal(1, 64).bfloat16()
+    hessian = Hessian((x.T @ x).float(), 0.0)
+    assert torch.linalg.eigvalsh(hessian.matrix).min() < -1e-3
+    factor = hessian.cholesky()
+    torch.testing.assert_close(factor @ factor.T, hessian.matrix, atol=0.02 * float(hessian.matrix.max()), rtol=0)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("columns", "rows", "tries"), [(1, 1, 1), (30, 129, 3), (32, 5000, 24)])
+def test_the_compiled_loop_rounds_as_the_plain_one_does(columns, rows, tries, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    values, scales = normal(columns, rows), 0.1 + normal(1, tries, rows, seed=1).abs()
+    shares, cost = 0.2 * normal(columns, columns, seed=2), 1 + normal(columns, seed=3).abs()
+    errors, codes = values[:, None].repeat(1, tries, 1).double(), []
+    for index in range(columns):
+        codes.append((errors[index] / scales[0]).round().clamp(-8, 7))
+        errors[index] -= codes[-1] * scales[0]
+        errors[index + 1 :] -= shares[index + 1 :, index, None, None] * errors[index]
+    best = (cost[:, None, None] * errors**2).sum(0).argmin(0)
+    found, chosen = round_columns(values, scales, shares, cost, (-8, 7))
+    agrees = (found == torch.stack(codes).take_along_dim(best[None, None], 1)[:, 0]).all(0) & (chosen == best)
+    assert agrees.float().mean() > 0.995  # float32 breaks a few ties the other way
+
+
+@pytest.mark.parametrize("size", [1, 7, 64, 576])
+def test_the_fast_hartley_transform_is_the_product_with_its_matrix(size):
+    rows, factors = normal(300, size).bfloat16(), normal(size, seed=1)
+    expected = (rows.double() * factors) @ hartley(size)
+    torch.testing.assert_close(hartley_product(rows, factors), expected.float(), atol=1e-5, rtol=0)
 
 
 def correlated_hessian(width=96):
@@ -132,21 +158,35 @@ def correlated_hessian(width=96):
 
 
 @pytest.mark.parametrize("encoding", [*ENCODINGS, WeightEncoding(bits=4, group_size=32, scale_dtype="multiple")])
-def test_gptq_and_then_refinement_lower_the_output_error_on_the_backends_grid(encoding):
-    weight, hessian = normal(40, 96), correlated_hessian()
+def test_gptq_lowers_the_output_error_on_the_backends_grid(encoding):
+    weight, hessian = normal(40, 320), correlated_hessian(320)  # more than one panel
 
     def output_error(codes, scales):
         difference = dequantize(codes, scales) - weight
         return ((difference @ hessian) * difference).sum()
 
-    plain, fed = round_to_nearest(weight, encoding), gptq(weight, encoding, Hessian.over(hessian, 10**5))
-    codes, scales = gptq(weight, encoding, Hessian.over(hessian, 10**5), refinements=2)
-    assert output_error(codes, scales) < output_error(*fed) < 0.5 * output_error(*plain)
+    plain, (codes, scales) = round_to_nearest(weight, encoding), gptq(weight, encoding, Hessian.over(hessian, 10**5))
+    assert output_error(codes, scales) < 0.5 * output_error(*plain)
     assert encoding.limits[0] <= codes.min() and codes.max() <= encoding.limits[1]
     assert scales.dtype == plain[1].dtype and scales.min() > 0
     if encoding.scale_dtype == "multiple":
         multiples = 16 * scales / scales.amax(1, keepdim=True)
         assert torch.allclose(multiples, multiples.round(), atol=1e-4)
+
+
+def test_each_span_of_a_wide_linear_makes_up_for_the_spans_before_it(monkeypatch):
+    # The columns repeat, so a later span can undo nearly all of an earlier one's error.
+    weight, x = normal(32, 160), normal(4000, 32, seed=1).repeat(1, 5) + 0.01 * normal(4000, 160, seed=2)
+    monkeypatch.setattr("pteline.quant.effort._LEAST_SPAN", 64)
+
+    def error(**methods):
+        setup = Setup(Encodings(weights={"down": GROUPED}), Methods(tokens=128, **methods))
+        examples = [Example(rows, rows @ weight.T, torch.ones(500, 1)) for rows in x.split(500)]
+        rounded, last = round_writer("down", weight, examples, setup)
+        assert len(last.mean_x) == 32
+        return (x @ (dequantize(*rounded) - weight).T).square().mean()
+
+    assert error() < 0.6 * error(gptaq=False)
 
 
 def test_rows_of_a_head_make_up_for_each_other_where_its_outputs_are_correlated():
@@ -197,7 +237,7 @@ def test_factoring_the_table_leaves_the_function_as_it_is_and_whitens_it(is_tied
 
 def test_a_linear_whose_inputs_are_all_zero_is_rounded_to_nearest():
     weight, nothing = normal(4, 64), Hessian.over(torch.zeros(64, 64), 9)
-    codes, scales = gptq(gptaq_weight(weight, nothing, torch.zeros(4, 64)), GROUPED, nothing, refinements=1)
+    codes, scales = gptq(gptaq_weight(weight, nothing, torch.zeros(4, 64)), GROUPED, nothing)
     assert (dequantize(codes, scales) - weight).abs().max() < 0.5
 
 
@@ -225,6 +265,25 @@ def test_each_method_brings_unseen_text_closer_to_transformers_and_repeats_exact
     plain, fed = logits_with("plain", gptq=False, gptaq=False), logits_with("fed", gptaq=False)
     assert sqnr_db(expected, plain) < sqnr_db(expected, fed) < sqnr_db(expected, everything := logits_with("all"))
     assert torch.equal(everything, logits_with("again"))
+
+
+def test_products_in_bfloat16_round_as_well_as_those_in_float32(project, monkeypatch):
+    request, tokens = project.request("calibration.tokens=8192"), random_tokens(400)
+    expected, (target,) = transformers_logits(request.checkpoint.folder, tokens), request.targets
+    built, sqnr = project.build_here("calibrate fisher", "calibration.tokens=8192"), {}
+    for dtype in (torch.float32, torch.bfloat16):
+        monkeypatch.setattr("pteline.quant.quantizer.fast_dtype", lambda device, dtype=dtype: dtype)
+        (out := project.folder / str(dtype)).mkdir()
+        quantize(
+            out,
+            request.checkpoint,
+            target.encodings,
+            Methods(),
+            built["calibrate statistics"],
+            built["calibrate fisher"],
+        )
+        sqnr[dtype] = sqnr_db(expected, our_logits(QuantizedModel(out), tokens))
+    assert 0 < abs(sqnr[torch.bfloat16] - sqnr[torch.float32]) < 0.5
 
 
 @pytest.mark.parametrize(("stop_after", "is_damaged"), [(1, False), (3, False), (3, True)])
@@ -288,7 +347,7 @@ def test_shards_cover_the_layers_with_the_smallest_largest(costs, data):
 
 @pytest.mark.parametrize("width", [5, 512, 1100])
 def test_half_a_symmetric_sum_mirrors_to_the_whole(width):
-    x, weights, total = torch.randn(2, 9, width), torch.rand(2, 9, 1), None
-    for rows, weight in zip(x, weights, strict=True):
-        total = plus_lower_product(total, rows * weight, rows)
-    torch.testing.assert_close(mirrored(total), torch.einsum("bti,btj->ij", x * weights, x))
+    x, total = normal(2, 9, width), None
+    for rows in x:
+        total = plus_square(total, rows)
+    torch.testing.assert_close(mirrored(total), torch.einsum("bti,btj->ij", x, x))

@@ -1,5 +1,6 @@
-"""Runs calibrate and quantize on a stand-in for a GPU: a torch device that computes on the CPU and, like CUDA, refuses
-to mix its tensors with the CPU's. It changes torch for good, so it gets a process of its own."""
+"""Runs steps on a stand-in for a GPU, and prints the jobs that used it. It is a torch device that computes on the CPU
+and, like CUDA, refuses to mix its tensors with the CPU's. It changes torch for good, so it gets a process of its own.
+"""
 
 import contextlib
 import sys
@@ -11,7 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from project import Project
-from pteline.quant import calibration, quantizer
+from pteline import build
+from pteline.ir import devices
+from pteline.process.worker import call
 
 _setup_privateuseone_for_python_backend("standin")
 DEVICE, aten = torch.device("standin", 0), torch.ops.aten
@@ -25,6 +28,10 @@ class Remote(torch.Tensor):
         tensor = torch.Tensor._make_wrapper_subclass(cls, local.shape, device=DEVICE, **layout)
         tensor.local = local
         return tensor
+
+    def __getitem__(self, index):
+        indices = index if isinstance(index, tuple) else (index,)
+        return super().__getitem__(tuple(tensor(i, device=DEVICE) if isinstance(i, list) else i for i in indices))
 
     @classmethod
     def __torch_dispatch__(cls, *_):
@@ -42,7 +49,7 @@ class OnStandIn(TorchDispatchMode):
             assert operator is aten.copy_.default, f"{operator} mixes devices"
         is_remote = kwargs["device"].type == DEVICE.type if kwargs.get("device") else bool(remote)
         kwargs |= {"device": torch.device("cpu")} if kwargs.get("device") else {}
-        OnStandIn.products += is_remote and operator is aten.mm.default
+        OnStandIn.products += is_remote and operator in (aten.mm.default, aten.linear.default)
         args, kwargs = tree_map_only(Remote, lambda tensor: tensor.local, (args, kwargs))
         result = operator(*args, **kwargs)
         return (
@@ -52,25 +59,21 @@ class OnStandIn(TorchDispatchMode):
         )
 
 
+def tensor(data, *, device=None, plain=torch.tensor, **options):
+    """torch's own would bypass the dispatch mode."""
+    return plain(data, **options).to(DEVICE) if device == DEVICE else plain(data, device=device, **options)
+
+
+def on_stand_in(function, arguments):
+    """Compilers trace with dispatch modes of their own, and never use a GPU."""
+    name, before = function.rpartition(":")[2], OnStandIn.products
+    is_compiling = "lower" in name or "assemble" in name
+    with contextlib.nullcontext() if is_compiling else OnStandIn(), torch.autograd.set_multithreading_enabled(False):
+        call(function, arguments)
+    if OnStandIn.products > before:
+        print(f"\nused by {name}")
+
+
 if __name__ == "__main__":
-    calibration.best_device = quantizer.best_device = lambda: contextlib.nullcontext(DEVICE)
-    request, out = Project(Path.cwd()).request(*sys.argv[2:]), Path(sys.argv[1])
-    (statistics := out / "statistics").mkdir(parents=True)
-    target = request.targets[0]
-    with OnStandIn(), torch.autograd.set_multithreading_enabled(False):
-        calibration.gather_statistics(
-            statistics, request.checkpoint, request.calibration, request.config.calibration.tokens
-        )
-        (fisher := statistics / "fisher").mkdir()
-        calibration.gather_fisher(fisher, request.checkpoint, statistics)
-        quantizer.quantize(
-            out,
-            request.checkpoint,
-            target.encodings,
-            request.methods(target),
-            statistics,
-            fisher,
-            target.choices,
-            target.budget,
-        )
-    print(OnStandIn.products)
+    devices._gpu, build.call, torch.tensor = lambda: DEVICE, on_stand_in, tensor
+    Project(Path.cwd()).build_here(*sys.argv[1:])

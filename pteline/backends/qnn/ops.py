@@ -1,7 +1,7 @@
 """The NPU's operators. One kind of `Ops` simulates them, and another records them for the compiler."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 import torch
@@ -25,10 +25,14 @@ class Cut:
     factor: float | Tensor = 1.0  # one for all rows, or one for each
     shift: Tensor | None = None  # added to each row's result, after the factor
 
+    def to(self, device: torch.device) -> "Cut":
+        moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **moved)
+
     def of(self, tensor: Tensor) -> Tensor:
         """Of a weight or a bias, before the factor."""
         if self.silenced:
-            tensor = tensor.index_fill(0, torch.tensor(self.silenced), 0)
+            tensor = tensor.index_fill(0, torch.tensor(self.silenced).to(tensor.device), 0)
         return tensor[self.rows] if self.columns is None else tensor[self.rows][:, self.columns]
 
     def of_weight(self, weight: Tensor) -> Tensor:

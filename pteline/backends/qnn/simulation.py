@@ -11,6 +11,7 @@ from pteline.backends.qnn.attention import place
 from pteline.backends.qnn.operators import NpuOperators
 from pteline.backends.qnn.ops import MASK, WHOLE, Cache, Cut
 from pteline.evaluation.logits import Logits
+from pteline.ir.devices import CPU, best_device, on_device
 from pteline.ir.graph import Block
 from pteline.ir.interpreter import value_of
 from pteline.ir.passes import from_embeddings
@@ -50,13 +51,14 @@ def _rounding_of(encodings: Encodings) -> Rounding:
 class Simulator:
     """`Ops` on tensors. Without a `rounding`, it rounds by the model's encodings."""
 
-    def __init__(self, model: QuantizedModel, rounding: Rounding | None) -> None:
+    def __init__(self, model: QuantizedModel, rounding: Rounding | None, device: torch.device = CPU) -> None:
         self.outliers: Mapping[str, list[int]] = model.encodings.outliers
         self.cache_norms: Mapping[str, CacheNorm] = model.encodings.cache_norms
-        self.round, self.plain = rounding or _rounding_of(model.encodings), TorchOperators(model)
+        self.round, self.plain = rounding or _rounding_of(model.encodings), TorchOperators(on_device(model, device))
+        self._device = device  # constants arrive on the CPU
 
     def embed(self, name: str, tokens: Tensor) -> Tensor:
-        return self.round(name, self.weight(EMBEDDING)[tokens][None])
+        return self.round(name, self.plain.read(EMBEDDING)[0][tokens][None])
 
     def enter(self, name: str, x: Tensor) -> Tensor:
         return self.convert(name, x)
@@ -65,27 +67,27 @@ class Simulator:
         return x
 
     def rows(self, name: str, table: Tensor, positions: Tensor | None) -> Tensor:
-        return self.round(name, (table[None].clone() if positions is None else table[positions])[None])
+        return self.round(name, (table[None].clone() if positions is None else table[positions])[None].to(self._device))
 
     def linear(self, name: str, x: Tensor, part: str, cut: Cut = WHOLE) -> Tensor:
-        weight, bias = self.plain.read(part)
+        (weight, bias), cut = self.plain.read(part), cut.to(self._device)
         return self.round(name, functional.linear(x, cut.of_weight(weight), cut.of_bias(bias)))
 
     def normalize(self, name: str, x: Tensor, eps: float) -> Tensor:
         return self.round(name, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps))
 
     def weight(self, part: str) -> Tensor:
-        return self.plain.read(part)[0]
+        return self.plain.read(part)[0].cpu()
 
     def scale(self, name: str, x: Tensor, factors: Tensor) -> Tensor:
-        return self.round(name, x * factors)
+        return self.round(name, x * factors.to(self._device))
 
     def saturate(self, name: str, x: Tensor, factor: float, reach: float) -> Tensor:
         return self.round(name, (x * factor).clamp_(-reach, reach))
 
     def hide(self, mask: Tensor, positions: Tensor | None, limits: Tensor) -> Tensor:
         reached = limits <= (0 if positions is None else positions.view(-1, 1))
-        return self.round(MASK, mask.masked_fill(reached, HIDDEN))
+        return self.round(MASK, mask.masked_fill(reached.to(self._device), HIDDEN))
 
     def add(self, name: str, a: Tensor, b: Tensor) -> Tensor:
         return self.round(name, a + b)
@@ -131,7 +133,8 @@ class NpuLogits(Logits):
         self, model: QuantizedModel, rounding: Rounding | None = None, on_cache: OnCache | None = None
     ) -> None:
         super().__init__()
-        self._ops, self._whole, self.on_cache = Simulator(model, rounding), model.graph, on_cache
+        self._device, self._whole, self.on_cache = best_device(), model.graph, on_cache
+        self._ops = Simulator(model, rounding, self._device)
         self._operators = NpuOperators(self._ops, from_embeddings(model.graph))
 
     def states(self, texts: list[list[int]], on_block: OnBlock | None) -> list[Tensor]:
@@ -147,7 +150,9 @@ class NpuLogits(Logits):
     ) -> list[Tensor]:
         first, *layers, _ = self._operators.graph.blocks
         edge = self._operators.edge_of([first]).name  # the tokens, or what the runner makes of them
-        taken = (value_of(self._whole.nodes, values, edge, self._ops.plain) for values in inputs_of(texts))
+        taken = (
+            value_of(self._whole.nodes, values, edge, self._ops.plain) for values in inputs_of(texts, self._device)
+        )
         residuals = [self._operators.run([first], x)[0] for x in taken]
         for done, layer in enumerate(layers, start=1):
             self.forget()
@@ -160,7 +165,7 @@ class NpuLogits(Logits):
         return residuals
 
     def head(self, state: Tensor, positions: list[int]) -> Tensor:
-        return self._operators.run(self._operators.graph.blocks[-1:], state[:, :, positions])[0][0, 0]
+        return self._operators.run(self._operators.graph.blocks[-1:], state[:, :, positions])[0][0, 0].cpu()
 
     def forget(self) -> None:
         self._ops.plain.forget()
@@ -169,7 +174,7 @@ class NpuLogits(Logits):
         results, start = [], next((cache.keys.shape[3] for cache in past.values()), 0)
         for chunk in x.split(_CHUNK, 2):
             stop = start + (length := chunk.shape[2])
-            mask = self._ops.convert(MASK, torch.full((1, 1, length, stop), HIDDEN).triu(start + 1))
+            mask = self._ops.convert(MASK, torch.full((1, 1, length, stop), HIDDEN).triu(start + 1).to(self._device))
             placement = place(
                 self._ops, layer.nodes, length, stop, mask, torch.arange(start, stop)[None] if start else None
             )
@@ -183,7 +188,7 @@ class NpuLogits(Logits):
             start = stop
         for scope, cache in past.items():
             if self.on_cache:
-                self.on_cache(text, scope, cache)
+                self.on_cache(text, scope, Cache(cache.keys.cpu(), cache.values.cpu()))
         return torch.cat(results, 2)
 
 

@@ -39,7 +39,7 @@ class _CentredWeights:
         weight, bias = self._model.weight(part), self._model.bias(part)
         if part == self._gives_logits:  # what all rows have in common moves every logit alike
             weight = weight - weight.mean(0)
-        shift, spread = (self._statistics[part + kind].to(weight.device) for kind in (MEANS, DEVIATIONS))
+        shift, spread = (self._statistics[part + kind] for kind in (MEANS, DEVIATIONS))
         size = weight.square().mean(0).sqrt()
         factor = ((size + 0.01 * size.mean() + 1e-12) / (spread + 0.01 * spread.mean() + 1e-12)).sqrt()
         tensors = (weight / factor, weight @ shift + (0 if bias is None else bias), shift, factor)

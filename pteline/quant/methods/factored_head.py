@@ -10,7 +10,7 @@ from torch import Tensor
 from pteline.ir.model import Model
 from pteline.model.spec import EMBEDDING, HEAD
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_COMMON, HEAD_MEAN, HEAD_MIX, common_rows, factored
-from pteline.quant.methods.quarot import product_in_slices, rotation_matrix
+from pteline.quant.methods.quarot import rotation_matrix
 from pteline.quant.setup import Setup
 from pteline.quant.statistics import FREQUENCIES
 
@@ -46,12 +46,19 @@ class _FactoredWeights:
         if name in self._factors:
             return self._factors[name].contiguous()
         tensor = self._weights[name]
-        return product_in_slices(tensor, self._matrix).sub_(self._shift) if name in self._tables else tensor
+        return self._whitened(tensor) if name in self._tables else tensor
+
+    def _whitened(self, table: Tensor) -> Tensor:
+        """Never holds a float32 copy of the table beside the result."""
+        result = self._matrix.new_empty(table.shape)
+        for rows, destination in zip(table.split(_SLICE_ROWS), result.split(_SLICE_ROWS), strict=True):
+            torch.matmul(rows.float(), self._matrix, out=destination)
+        return result.sub_(self._shift)
 
 
 def _whitening(table: Tensor, frequencies: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     """The mean row, and the matrix after which the columns of the rest are uncorrelated with equal variance."""
-    shares = ((frequencies + 1e-20) / (frequencies + 1e-20).sum()).to(table.device)
+    shares = (frequencies + 1e-20) / (frequencies + 1e-20).sum()
     slices = list(zip(table.split(_SLICE_ROWS), shares.split(_SLICE_ROWS), strict=True))
     mean = torch.stack([weights @ rows.float() for rows, weights in slices]).sum(0)
     covariance = mean.new_zeros(len(mean), len(mean))

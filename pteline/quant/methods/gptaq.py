@@ -8,10 +8,10 @@ from pteline.quant.hessian import Hessian
 _GPTAQ_DAMPING = 10.0
 
 
-def gptaq_weight(weight: Tensor, hessian: Hessian, wanted: Tensor) -> Tensor:
+def gptaq_weight(weight: Tensor, hessian: Hessian, *missing: Tensor) -> Tensor:
     """Return the weight near `weight` that best gives the float model's outputs y from the quantized model's inputs x.
 
-    `wanted` is the mean of y xᵀ.
+    The product of `missing` is the mean of (y - weight x) xᵀ.
     """
-    factor = hessian.cholesky(_GPTAQ_DAMPING)
-    return weight + torch.cholesky_solve((wanted - weight @ hessian.matrix).T, factor).T
+    inverse = torch.cholesky_inverse(hessian.cholesky(_GPTAQ_DAMPING))
+    return torch.linalg.multi_dot([*missing, inverse]).add_(weight)

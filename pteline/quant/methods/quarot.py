@@ -11,11 +11,9 @@ from torch import Tensor
 from pteline.ir.graph import MEDIA
 from pteline.ir.model import Model
 from pteline.ir.structure import Structure
-from pteline.model.hartley import hartley
+from pteline.model.hartley import hartley, hartley_product
 from pteline.quant.forms import with_folded_norms
 from pteline.quant.setup import Setup
-
-_SLICE_ROWS = 4096
 
 
 def rotate(model: Model, setup: Setup) -> Model:
@@ -28,16 +26,11 @@ def rotated(model: Model, seed: int = 0) -> Model:
 
 def rotation_matrix(size: int, seed: int) -> Tensor:
     """Return Hartley's matrix with random signs. Unlike Hadamard's, it exists for every size."""
-    signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(seed)) * 2 - 1
-    return (signs * hartley(size)).float()
+    return (_signs(size, seed)[:, None] * hartley(size)).float()
 
 
-def product_in_slices(weight: Tensor, matrix: Tensor) -> Tensor:
-    """Never holds a float32 copy of the weight beside the result."""
-    result = matrix.new_empty(weight.shape)
-    for rows, destination in zip(weight.split(_SLICE_ROWS), result.split(_SLICE_ROWS), strict=True):
-        torch.matmul(rows.float(), matrix, out=destination)
-    return result
+def _signs(size: int, seed: int) -> Tensor:
+    return torch.randint(2, (size,), generator=torch.Generator().manual_seed(seed)) * 2.0 - 1
 
 
 class _RotatedWeights:
@@ -48,8 +41,7 @@ class _RotatedWeights:
         residual, width = structure.residual(), graph.by_name[graph.blocks[0].result].shape[-1]
         assert residual is not None
         self._weights, self._residual = model.weights, residual
-        # The weights of norms after a writer scale each channel of the residual, and no linear follows to take them.
-        self._r1 = torch.eye(width) if residual.is_normed else rotation_matrix(width, seed)
+        self._signs = _signs(width, seed)
         pairs = structure.values_and_outputs()
         r2 = {size: rotation_matrix(size, seed) for size in {size for _, _, size in pairs}}
         self._values, self._outputs = ({pair[side]: r2[pair[2]] for pair in pairs} for side in (0, 1))
@@ -59,15 +51,20 @@ class _RotatedWeights:
 
     def __getitem__(self, name: str) -> Tensor:
         tensor, (part, _, role), residual = self._weights[name], name.rpartition("."), self._residual
-        r1 = self._r1.to(tensor.device)
         if part in residual.tables or part == MEDIA:
-            return product_in_slices(tensor, r1)
+            return self._times_r1(tensor)
         if part in residual.readers and role == "weight":
-            tensor = product_in_slices(tensor, self._weights[f"{residual.readers[part]}.weight"].float()[:, None] * r1)
+            tensor = self._times_r1(tensor, self._weights[f"{residual.readers[part]}.weight"].float())
         if part in self._outputs and role == "weight":
             r2 = self._outputs[part].to(tensor.device)
             tensor = (tensor.float().view(len(tensor), -1, len(r2)) @ r2).view(tensor.shape)
         if part in self._values:
             r2 = self._values[part].to(tensor.device)
             return (r2.T @ tensor.float().view(len(tensor) // len(r2), len(r2), -1)).view(tensor.shape)
-        return r1.T @ tensor.float() if part in residual.writers else tensor
+        return self._times_r1(tensor.t().contiguous()).t().contiguous() if part in residual.writers else tensor
+
+    def _times_r1(self, rows: Tensor, norm: Tensor | float = 1.0) -> Tensor:
+        # The weights of norms after a writer scale each channel of the residual, and no linear follows to take them.
+        if self._residual.is_normed:
+            return rows.float() * norm
+        return hartley_product(rows, self._signs.to(rows.device) * norm)

@@ -44,7 +44,7 @@ class SmoothedWeights:
     def __getitem__(self, name: str) -> Tensor:
         tensor, (part, _, role) = self._weights[name], name.rpartition(".")
         if part in self._columns and role == "weight":
-            return tensor * self._columns[part].to(tensor.device)
+            return tensor * self._columns[part]
         if part in self._rows:
-            return tensor / self._rows[part].to(tensor.device).view(-1, *[1] * (tensor.dim() - 1))
+            return tensor / self._rows[part].view(-1, *[1] * (tensor.dim() - 1))
         return tensor
