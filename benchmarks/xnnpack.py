@@ -53,9 +53,10 @@ def _spread(values: list[float]) -> str:
 def main() -> None:
     given, checkpoint = parsed(new_folder_parser(__doc__)), fetch(MODEL)  # neither side is timed downloading
     ours, theirs = given.folder / "pteline", given.folder / "export_llm"
+    peer_cost = cost_of(export_command(checkpoint, theirs), theirs)
     cost, bundle = cold_run("cpu", ours)
     draft_cost, draft = cold_run("cpu", given.folder / "draft", "draft")
-    results = {"pteline": cost, "draft": draft_cost, "export_llm": cost_of(export_command(checkpoint, theirs), theirs)}
+    results = {"pteline": cost, "draft": draft_cost, "export_llm": peer_cost}
     models = {"pteline": bundle / "model.pte", "draft": draft / "model.pte", "export_llm": theirs / "peer.pte"}
     rates = stock_runner_rates(models, bundle / "tokenizer.json")
     results["pteline"]["memory bandwidth (GB/s)"] = round(read_bandwidth() / 1e9, 1)

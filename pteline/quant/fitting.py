@@ -46,7 +46,7 @@ def round_writer(part: str, weight: Tensor, examples: list[Example], setup: Setu
         for given, wanted, _ in examples:
             wanted.sub_(given[:, start : start + share.shape[1]].to(setup.dtype) @ share.T)
 
-    width, pieces = hessian_width(part, weight.shape, setup.encodings, setup.methods.tokens), []
+    width, pieces = hessian_width(part, weight.shape, setup.encodings, sum(len(each.x) for each in examples)), []
     if width < weight.shape[1]:
         take_off(width, weight[:, width:])
     for start in range(0, weight.shape[1], width):

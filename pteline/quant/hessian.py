@@ -85,16 +85,15 @@ class Products:
         firsts, self._count, total = [], 0, 0.0
         sums: Any = [0, 0]
         for batch in _batches(windows):
-            firsts += [(x[:1].clone(), y[:1].clone(), weights[:1]) for x, y, weights in batch]
-            roots = [weights[1:].sqrt() for _, _, weights in batch]
-            right, left = (
-                torch.cat([(each[side][1:] * root).to(dtype) for each, root in zip(batch, roots, strict=True)])
-                for side in (0, 1)
-            )
-            inputs, cross = plus_square(inputs, right), (left.T @ right).float().add_(cross)
+            rows, paired = [], []
             for x, y, weights in batch:
+                firsts.append((x[:1].clone(), y[:1].clone(), weights[:1]))
+                rows.append((x[1:] * weights[1:].sqrt()).to(dtype))
+                paired.append((y[1:] * weights[1:].sqrt()).to(dtype))
                 self._count, total = self._count + len(x) - 1, total + float(weights[1:].sum())
                 sums = [sums[0] + weights[1:, 0] @ x[1:], sums[1] + weights[1:, 0] @ y[1:]]
+            inputs = plus_square(inputs, joined := torch.cat(rows))
+            cross = (torch.cat(paired).T @ joined).float().add_(cross)
         self._inputs, self._cross, self._usual_weight = mirrored(inputs), cross, total / self._count
         self.mean_x, self.mean_y = (each / total for each in sums)  # after the first tokens
         self._firsts = [torch.cat(column) for column in zip(*firsts, strict=True)]

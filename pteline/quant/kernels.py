@@ -55,7 +55,7 @@ def _compiled(arguments: str) -> Callable[[Callable[..., None]], Callable[..., N
     return njit(f"void(i8, i8, {arguments})", cache=True, nogil=True, error_model="numpy", fastmath=True)
 
 
-@njit(inline="always")
+@njit(inline="always")  # type: ignore[untyped-decorator]
 def _copy(source: Array, destination: Array, count: int) -> None:
     for row in range(count):
         destination[row] = source[row]

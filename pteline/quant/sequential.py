@@ -134,8 +134,8 @@ class _Rounder:
             # The text has too few of a table's rows to show what rounding did to the others.
             goals = self.actual if self.structure.before(name, "add").op == "embedding" else self.exact
             pairs = zip(self.actual.each(name), goals.each(name), strict=True)
-            errors = (Example(x, y - x, torch.ones_like(x[:, :1])) for x, y in pairs)
-            self._products = {name: Products(errors, self.setup.dtype)}
+            examples = (Example(x, y - x, torch.ones_like(x[:, :1])) for x, y in pairs)
+            self._products = {name: Products(examples, self.setup.dtype)}
         part, errors, weight = node.part_name, self._products[name], self.exact.operators.read(node.part_name)[0]
         self._round(part, *fitted_reader(part, weight, errors, part in self._feeding_attention, self.setup))
         self._correct_bias(part, errors.mean_x, weight @ (errors.mean_x + errors.mean_y))

@@ -32,7 +32,7 @@ def digests_in(folder):
         ("quant/methods/gptq.py", "Return integers", "Give the integers", [False, False]),
         ("quant/methods/gptq.py", "_ROWS = 2048", "_ROWS = 1024", [True, False]),
         ("quant/kernels.py", "weights[i] * error", "error", [True, False]),  # which numba compiles
-        ("quant/effort.py", "return parameters *", "return 2 * parameters *", [False, False]),  # beside what quantize uses
+        ("quant/effort.py", "return parameters *", "return 2 * parameters *", [False, False]),  # beside what it uses
         ("model/reader.py", "FoldedWeights(self.spec,", "FoldedWeights(None,", [True, False]),
         ("model/reader.py", "FoldedEncoder(self.spec.encoder,", "FoldedEncoder(None,", [False, False]),
         ("model/layers/gated_mlp.py", '"gated"', '"product"', [True, True]),  # which is found by its name

@@ -13,7 +13,7 @@ from pteline.ir.streaming import inputs_of
 from pteline.model.hartley import hartley, hartley_product
 from pteline.model.reader import read_checkpoint
 from pteline.quant.clipping import best_limit, magnitude_counts
-from pteline.quant.effort import Methods
+from pteline.quant.effort import Methods, hessian_width
 from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.fisher import FIRST, measure_fisher
 from pteline.quant.fitting import round_writer
@@ -30,6 +30,7 @@ from pteline.quant.setup import Setup
 from pteline.quant.simulation import QuantizedModel, dequantize
 from pteline.quant.statistics import FREQUENCIES, channel_statistics
 from pteline.quant.transforms import transformed
+from pteline.quant.windows import Windows
 from pteline.stages.in_order import list_steps
 from tiny import edit_tensors, our_logits, random_tokens, save_tiny, sqnr_db, transformers_logits
 
@@ -177,16 +178,39 @@ def test_gptq_lowers_the_output_error_on_the_backends_grid(encoding):
 def test_each_span_of_a_wide_linear_makes_up_for_the_spans_before_it(monkeypatch):
     # The columns repeat, so a later span can undo nearly all of an earlier one's error.
     weight, x = normal(32, 160), normal(4000, 32, seed=1).repeat(1, 5) + 0.01 * normal(4000, 160, seed=2)
-    monkeypatch.setattr("pteline.quant.effort._LEAST_SPAN", 64)
+    monkeypatch.setattr("pteline.quant.fitting.hessian_width", lambda *_: 64)
 
     def error(**methods):
-        setup = Setup(Encodings(weights={"down": GROUPED}), Methods(tokens=128, **methods))
+        setup = Setup(Encodings(weights={"down": GROUPED}), Methods(**methods))
         examples = [Example(rows, rows @ weight.T, torch.ones(500, 1)) for rows in x.split(500)]
         rounded, last = round_writer("down", weight, examples, setup)
         assert len(last.mean_x) == 32
         return (x @ (dequantize(*rounded) - weight).T).square().mean()
 
     assert error() < 0.6 * error(gptaq=False)
+
+
+@pytest.mark.parametrize(
+    ("shape", "scheme", "tokens", "width"),
+    [
+        ((576, 1536), GROUPED, 64, 1536),
+        ((2048, 8192), GROUPED, 4096, 2048),
+        ((2048, 8192), GROUPED, 16384, 8192),
+        ((4096, 14336), GROUPED, 2048, 3584),
+        ((1536, 8960), GROUPED, 4096, 1792),
+        ((2048, 8192), WeightEncoding(bits=8), 4096, 8192),
+        ((2048, 8192), WeightEncoding(bits=4, group_size=32, scale_dtype="multiple"), 4096, 8192),
+    ],
+)
+def test_only_a_wide_linear_with_few_tokens_and_a_scale_for_each_group_goes_in_spans(shape, scheme, tokens, width):
+    assert hessian_width("down", shape, Encodings(weights={"down": scheme}), tokens) == width
+
+
+def test_rounding_takes_the_starts_of_many_windows_unless_that_would_leave_too_little_text():
+    text = Windows(windows=[[number] * 512 for number in range(64)], scored={0: []})
+    assert [len(window) for window in text.short(8192)][:2] == [512, 256]  # a conversation stays whole
+    assert len(text.short(2048)) > 3 * len(text.spread(2048)) - 1
+    assert text.short(20_000) == text.spread(20_000)
 
 
 def test_rows_of_a_head_make_up_for_each_other_where_its_outputs_are_correlated():

@@ -26,8 +26,8 @@ class Cut:
     shift: Tensor | None = None  # added to each row's result, after the factor
 
     def to(self, device: torch.device) -> "Cut":
-        moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **moved)
+        factor = self.factor.to(device) if isinstance(self.factor, Tensor) else self.factor
+        return replace(self, factor=factor, shift=None if self.shift is None else self.shift.to(device))
 
     def of(self, tensor: Tensor) -> Tensor:
         """Of a weight or a bias, before the factor."""
