@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pteline.backends.fixed_cache import CachedDecoder, token_count
+from pteline.backends.fixed_cache import CachedDecoder
 from pteline.backends.modules import GraphModule, Modules
 from pteline.backends.writing import metadata_of, write_program
 from pteline.checkpoint.tokenizer import TokenSettings
@@ -29,7 +29,7 @@ def export_and_partition(
     load_kernels()
     graph = (model := QuantizedModel(quantized)).graph
     body = GraphModule(for_last_tokens(graph).nodes, [graph.result], Modules(model))
-    methods = {"forward": CachedDecoder(body, max_seq_len).exported(token_count(prefill_ar_len))}
+    methods = {"forward": CachedDecoder(body, max_seq_len, prefill_ar_len).exported()}
     write_program(
         out / MODEL_FILE, methods, metadata_of(graph, tokens, max_seq_len, prefill_ar_len), backend().partitioners()
     )

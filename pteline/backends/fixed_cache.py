@@ -1,6 +1,5 @@
 """A decoder as the stock runners call it, around ExecuTorch's fused cache and attention kernels."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,63 +9,67 @@ from torch.export import Dim, ExportedProgram, export
 
 from pteline.backends.modules import GraphModule
 from pteline.ir.graph import POSITIONS, AttentionShape, Node
-from pteline.ir.torch_operators import window_mask
 from pteline.runtime.contracts import Positions
 
 
 class CachedAttention(nn.Module):
-    """With a `window`, it takes a mask and so reads the whole cache."""
+    """A layer with a window keeps a ring, which it reads whole through a mask."""
 
-    def __init__(self, layer: AttentionShape, context: int) -> None:
+    def __init__(self, layer: AttentionShape, slots: int) -> None:
         super().__init__()
         # Only the shapes are exported, and memory that is never written costs nothing.
-        self.k_cache = nn.Buffer(torch.empty(1, context, layer.kv_heads, layer.key_size))
-        self.v_cache = nn.Buffer(torch.empty(1, context, layer.kv_heads, layer.value_size))
-        self.window = layer.within(context).window
+        self.k_cache = nn.Buffer(torch.empty(1, slots, layer.kv_heads, layer.key_size))
+        self.v_cache = nn.Buffer(torch.empty(1, slots, layer.kv_heads, layer.value_size))
+        self.layer, self.slots = layer, slots
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, start: int, mask: Tensor | None) -> Tensor:
-        # update_cache refuses to write past the cache. That is the only guard that the stock runner has, since it
-        # takes a chunk shorter than the context to mean a ring cache.
-        torch.ops.llama.update_cache(k, self.k_cache, start)
-        torch.ops.llama.update_cache(v, self.v_cache, start)
-        return self.attend(q, start, mask)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, start: int, ring: tuple[Tensor, Tensor] | None) -> Tensor:
+        # Either way, a write past the context is refused. That is the only guard that the stock runner has, since it
+        # takes a chunk shorter than the context to mean that every layer has a ring.
+        for new, stored in ((k, self.k_cache), (v, self.v_cache)):
+            if ring:
+                torch.ops.llama.update_cache_with_indices(new, stored, 0, ring[0])
+            else:
+                torch.ops.llama.update_cache(new, stored, start)
+        return torch.ops.llama.custom_sdpa(q, self.k_cache, self.v_cache, start, ring and ring[1], 0.0, not ring)
 
-    def attend(self, q: Tensor, start: int, mask: Tensor | None) -> Tensor:
-        return torch.ops.llama.custom_sdpa(q, self.k_cache, self.v_cache, start, mask, 0.0, mask is None)
+
+def _ring(positions: Tensor, context: int, slots: int, window: int) -> tuple[Tensor, Tensor]:
+    """Return each token's slot, and the mask [tokens, slots] once all are written."""
+    written = torch.arange(context).index_select(0, positions) % slots
+    last = positions.select(0, -1)
+    held = last - (last + slots - torch.arange(slots)) % slots  # the position in each slot; below 0 there is none
+    distances = positions.unsqueeze(1) - held
+    return written[None], torch.where((distances >= 0) & (distances < window) & (held >= 0), 0.0, -torch.inf)
 
 
 class CachedDecoder(nn.Module):
-    """Takes tokens or embeddings, and their position. It gives the last one's logits."""
+    """Takes tokens or embeddings, `chunk` at most, and their position. It gives the last one's logits."""
 
-    def __init__(
-        self,
-        body: GraphModule,
-        context: int,
-        form: Positions = "start_pos",
-        attention: Callable[[AttentionShape, int], CachedAttention] = CachedAttention,
-    ) -> None:
+    def __init__(self, body: GraphModule, context: int, chunk: int, form: Positions = "start_pos") -> None:
         super().__init__()
-        self.body, self.context, self.form, layers = body, context, form, body.with_op("attention")
+        self.body, self.context, self.chunk, self.form = body, context, chunk, form
         (self.input,) = (node for node in body.with_op("input") if node.name != POSITIONS)
-        self.names = [node.name for node in layers]
-        self.attentions: Any = nn.ModuleList(attention(node.attention, context) for node in layers)
+        self.layers = {node.name: node.attention.within(context) for node in body.with_op("attention")}
+        self.attentions: Any = nn.ModuleList(
+            CachedAttention(layer, layer.slots(context, chunk)) for layer in self.layers.values()
+        )
 
     def forward(self, x: Tensor, position: Tensor) -> Tensor:
         start = position[0].item()
         positions = torch.arange(x.shape[1]) + position if self.form == "start_pos" else position
-        mask_for = cache(lambda window: window and window_mask(positions, self.context, window))
+        ring_for = cache(lambda slots, window: window and _ring(positions, self.context, slots, window))
 
         def attend(node: Node, *qkv: Tensor) -> Tensor:
-            attention = self.attentions[self.names.index(node.name)]
-            return attention(*qkv, start, mask_for(attention.window))
+            attention = self.attentions[list(self.layers).index(node.name)]
+            return attention(*qkv, start, ring_for(attention.slots, attention.layer.window))
 
         def last(node: Node, x: Tensor) -> Tensor:
             return x.select(node.token_axis, -1).unsqueeze(node.token_axis)
 
         return self.body({self.input.name: x, POSITIONS: positions}, attention=attend, last=last)[0].view(1, -1)
 
-    def exported(self, length: Dim) -> ExportedProgram:
-        takes_all = self.form == "cache_position"
+    def exported(self) -> ExportedProgram:
+        takes_all, length = self.form == "cache_position", token_count(self.chunk)
         x = torch.zeros(1, length.max, *self.input.shape[2:], dtype=getattr(torch, self.input.dtype))
         inputs = (x, torch.zeros(length.max if takes_all else 1, dtype=torch.int64))
         return export(self, inputs, dynamic_shapes=({1: length}, {0: length} if takes_all else None))

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from pteline.device.options import Benchmark, DeviceChoice, DeviceGates, Sweep
+from pteline.ir.graph import AttentionShape
 from pteline.model.graphs import CacheKind
 from pteline.model.spec import ModelSpec
 from pteline.quant.effort import Effort
@@ -69,8 +70,7 @@ class TargetOptions(DeviceGates):
     def context(self) -> int:
         return self.max_seq_len or DEFAULT_CONTEXT
 
-    @property
-    def cache_tokens(self) -> int:
+    def cache_tokens(self, layer: AttentionShape, spec: ModelSpec) -> int:
         return self.context
 
     @property

@@ -62,6 +62,10 @@ class AttentionShape(Record):
         """Return it without a window that hides nothing in this context."""
         return self.model_copy(update={"window": None}) if self.window and self.window >= context else self
 
+    def slots(self, context: int, chunk: int) -> int:
+        """Return how many tokens a cache must hold. A chunk is written before its first token reads its window."""
+        return min(context, self.window + chunk) if self.window else context
+
 
 class Node(Record):
     """One operator's result. `TorchOperators` defines what each operator computes."""

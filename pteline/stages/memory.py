@@ -17,7 +17,8 @@ def of_table(spec: ModelSpec) -> int:
 
 
 def of_cache(spec: ModelSpec, target: Target) -> int:
-    values = 2 * spec.num_hidden_layers * target.options.cache_tokens * spec.num_key_value_heads * spec.head_dim
+    layers = (node.attention for node in graph_of(spec).with_op("attention"))
+    values = sum(target.options.cache_tokens(x, spec) * x.kv_heads * (x.key_size + x.value_size) for x in layers)
     return values * BYTES[target.encodings.cache]
 
 

@@ -8,11 +8,11 @@ from torch.export import export
 from pteline.backends.fixed_cache import CachedDecoder, token_count
 from pteline.backends.modules import OneInput
 from pteline.backends.writing import metadata_of, write_program
-from pteline.backends.xnnpack.aliasing import add_aliases
+from pteline.backends.xnnpack.attention import rewrite_attention
 from pteline.backends.xnnpack.calls import Calls
-from pteline.backends.xnnpack.capped_attention import attention_for
 from pteline.backends.xnnpack.media_methods import media_methods
 from pteline.backends.xnnpack.paged_methods import paged_methods
+from pteline.backends.xnnpack.rewriting import add_aliases, rewritten
 from pteline.checkpoint.tokenizer import TokenSettings
 from pteline.model.encoders.preprocessing import Preprocessing
 from pteline.runtime.contracts import PoolShape, Positions
@@ -36,22 +36,24 @@ def assemble(
 ) -> None:
     load_kernels()
     graph = (calls := Calls(quantized, lowered)).model.graph
+    decoders = dict[str, CachedDecoder]()
     if pool:
         methods = paged_methods(calls.module(graph.result), pool, max_seq_len, prefill_ar_len)
     elif preprocessing and encoder and lowered_encoder:
-        (merge,), length = (
-            graph.with_op("media"),
-            token_count(max_seq_len),
-        )  # MultimodalRunner prefills each input whole
+        (merge,), length = graph.with_op("media"), token_count(max_seq_len)  # MultimodalRunner prefills inputs whole
         ids, body = torch.zeros(1, length.max, dtype=torch.int64), calls.module(graph.result, merge.name)
+        decoders[TEXT_DECODER] = CachedDecoder(body, max_seq_len, max_seq_len, positions)
         methods = {
             TOKEN_EMBEDDING: export(OneInput(calls.module(merge.inputs[0])), (ids,), dynamic_shapes=({1: length},)),
-            TEXT_DECODER: CachedDecoder(body, max_seq_len, positions, attention_for).exported(length),
             **media_methods(Calls(encoder, [lowered_encoder]), preprocessing, max_seq_len),
         }
     else:
-        decoder = CachedDecoder(calls.module(graph.result), max_seq_len, positions, attention_for)
-        methods = {"forward": decoder.exported(token_count(prefill_ar_len))}
+        methods = {}
+        decoders["forward"] = CachedDecoder(calls.module(graph.result), max_seq_len, prefill_ar_len, positions)
+    methods |= {name: decoder.exported() for name, decoder in decoders.items()}
     metadata = metadata_of(graph, tokens, max_seq_len, prefill_ar_len) | (pool.as_metadata() if pool else {})
     write_program(out / MODEL_FILE, methods, metadata)
-    add_aliases(out / MODEL_FILE, calls.aliases)
+    with rewritten(out / MODEL_FILE) as (program, read):
+        add_aliases(program, read, calls.aliases)
+        for name, decoder in decoders.items():
+            rewrite_attention(program, name, list(decoder.layers.values()))

@@ -7,6 +7,7 @@ from pydantic import PositiveInt
 
 from pteline.backends.options import TargetOptions
 from pteline.errors import InputError
+from pteline.ir.graph import AttentionShape
 from pteline.model.spec import ModelSpec
 from pteline.records import AnyCase
 from pteline.runtime.contracts import PoolShape, Positions
@@ -30,15 +31,16 @@ class XnnpackOptions(TargetOptions):
         blocks = ceil((self.kv_pool_tokens or _CONTEXTS_IN_POOL * self.context) / size)
         return PoolShape(blocks=blocks, block_size=size, sequences=self.max_sequences or _SEQUENCES)
 
-    @property
-    def cache_tokens(self) -> int:
-        return self.pool.blocks * self.pool.block_size if self.pool else self.context
+    def cache_tokens(self, layer: AttentionShape, spec: ModelSpec) -> int:
+        if self.pool:
+            return self.pool.blocks * self.pool.block_size
+        return layer.slots(self.context, self.context if spec.medium else self.chunk)
 
     def for_model(self, spec: ModelSpec) -> Self:
         if self.pool:
             if self.positions:
                 raise InputError("positions: a paged file works them out from its tables. Remove the key.")
-            if self.cache_tokens < self.context:
+            if self.pool.blocks * self.pool.block_size < self.context:
                 raise InputError(f"kv_pool_tokens: the pool must hold one whole context. Use {self.context} or more.")
             return self
         if key := next((key for key in _PAGED_KEYS if getattr(self, key)), None):

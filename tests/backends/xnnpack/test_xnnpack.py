@@ -26,7 +26,8 @@ from pteline.quant.quantizer import quantize
 from pteline.quant.simulation import QuantizedModel, RoundingOperators
 from pteline.runtime.media_contracts import runner_objections
 from pteline.runtime.program import read_flatbuffer, summarize
-from pteline.runtime.session import open_session
+from pteline.runtime.session import load_program, open_session
+from pteline.stages.memory import of_cache
 from tiny import kl, our_logits, random_tokens, save_tiny, sqnr_db, transformers_logits
 
 MIXED = """
@@ -114,6 +115,38 @@ def test_a_float_file_matches_transformers_for_any_prompt_length_and_chunk(tmp_p
             session.feed([0])
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "most_scores", "kernel_calls"),
+    sampled([(6, 2, 10**9, 0), (4, 1, 0, 3), (4, 4, 10**9, 3), (4, 2, 0, 3)], (6, 2, 10**9, 0), (4, 1, 0, 3)),
+)
+def test_rings_and_both_ways_to_attend_match_transformers_in_a_second_conversation_too(
+    heads, kv_heads, most_scores, kernel_calls, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pteline.backends.xnnpack.attention._MOST_SCORES", most_scores)
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 96}
+    windows = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
+    model = Build(tmp_path, "targets.cpu.quantization=none", **shape, **windows).lower().assemble(100, 8)
+    assert summarize(model).methods["forward"].kernel_calls.get("llama::custom_sdpa", 0) == kernel_calls
+    session = open_session(model)
+    for tokens, stops in [(random_tokens(100), [8, 9, 10, 45, 47, *range(48, 75), 100]), ([7, 8] * 20, [1, 2, 5, 40])]:
+        expected = transformers_logits(tmp_path / "checkpoint", tokens)
+        session.reset()
+        for stop in stops:
+            assert (session.feed(tokens[session.position : stop]) - expected[stop - 1]).abs().max() < 1e-3
+
+
+def test_a_model_with_only_windows_holds_them_and_a_chunk_and_still_stops_at_the_context(tmp_path):
+    sizes = ["targets.cpu.quantization=none", "targets.cpu.max_seq_len=4096", "targets.cpu.prefill_ar_len=8"]
+    build = Build(tmp_path, *sizes, model_type="mistral", sliding_window=12, max_position_embeddings=4096)
+    model, a_token = build.lower().assemble(4096, 8), 3 * 2 * build.spec.num_key_value_heads * 24 * 4
+    assert of_cache(build.spec, build.target) == (12 + 8) * a_token
+    assert summarize(model).methods["forward"].planned_bytes < 4096 * a_token / 20
+    forward = (program := load_program(model)).load_method("forward")
+    forward.execute([torch.ones(1, 2, dtype=torch.int64), torch.tensor([4094])])
+    with pytest.raises(RuntimeError):
+        program.load_method("forward").execute([torch.ones(1, 2, dtype=torch.int64), torch.tensor([4095])])
+
+
 def test_a_file_with_every_kind_of_encoding_computes_the_simulation(tmp_path):
     build, tokens = (
         Build(tmp_path, "targets.cpu.quantization=mixed.yaml", "targets.cpu.num_sharding=1"),
@@ -131,7 +164,7 @@ def test_a_file_with_every_kind_of_encoding_computes_the_simulation(tmp_path):
     assert distance(RoundingOperators).max() < 0.5
     assert distance(TorchOperators).min() > 1e-2
     forward = summarize(model).methods["forward"]
-    assert forward.delegate_calls == {"XnnpackBackend": 4}
+    assert forward.delegate_calls == {"XnnpackBackend": 4 + 3}  # pieces, and attention for several tokens
     assert (forward.kernel_calls["llama::custom_sdpa"], forward.kernel_calls["llama::update_cache"]) == (3, 6)
     assert not forward.undelegated_products
     assert [tensor.shape for tensor in forward.outputs] == [[1, 512]]

@@ -1,0 +1,102 @@
+"""Tokens a second in the stock TextLLMRunner, beside export_llm's file. Run it on an idle machine."""
+
+import json
+import multiprocessing
+import resource
+import statistics
+import time
+import timeit
+from argparse import ArgumentParser
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from measuring import CONFIG, PTELINE, cost_of, report
+from pteline.checkpoint.source import fetch
+from pteline.runtime.kernels import load_kernels
+from xnnpack_peer import export_command
+
+_CONTEXT, _PROMPTS, _NEW_TOKENS, _ROUNDS = 2048, (256, 1500), 128, 5
+# Both files carry on with a repetition, so neither stops early. A sentence has ten tokens.
+_WORDS = ["The", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog", "."]
+
+
+def prompt_of(tokens: int) -> str:
+    return " ".join((_WORDS * tokens)[:tokens]).replace(" .", ".")
+
+
+def one_round(model: Path, tokenizer: Path) -> dict[str, float]:
+    """In a process of its own, so that loading and memory are one file's."""
+    load_kernels()
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    before, started = psutil.Process().memory_info().rss, time.perf_counter()
+    runner = TextLLMRunner(str(model), str(tokenizer))
+    runner.generate("The", GenerationConfig(max_new_tokens=1, temperature=0.0, echo=False), lambda text: None)
+    figures = {"load, to the first token (ms)": 1000 * (time.perf_counter() - started)}
+    config = GenerationConfig(max_new_tokens=_NEW_TOKENS, temperature=0.0, echo=False)
+
+    def record(stats):
+        assert stats.num_generated_tokens >= _NEW_TOKENS - 1, "the answer ended early"
+        prompt, prefill_ms = stats.num_prompt_tokens, stats.prompt_eval_end_ms - stats.inference_start_ms
+        decode_ms = stats.inference_end_ms - stats.prompt_eval_end_ms
+        figures[f"prefill of {prompt} (tokens/s)"] = 1000 * prompt / prefill_ms
+        figures[f"decode after {prompt} (tokens/s)"] = 1000 * stats.num_generated_tokens / decode_ms
+
+    for tokens in (_PROMPTS[0], *_PROMPTS):  # the first warms up
+        runner.reset()
+        runner.generate(prompt_of(tokens), config, lambda text: None, record)
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return figures | {"peak memory that the runner adds (MB)": (peak - before) / 1e6}
+
+
+def in_turns(models: dict[str, Path], tokenizer: Path) -> dict[str, dict[str, str]]:
+    """The median and range of rounds that alternate between the files."""
+    rounds = {name: [] for name in models}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name in [*models] * _ROUNDS:
+            rounds[name].append(pool.submit(one_round, models[name], tokenizer).result())
+    return {name: {row: _spread([each[row] for each in its]) for row in its[0]} for name, its in rounds.items()}
+
+
+def read_bandwidth() -> float:
+    """Bytes a second that all cores read from memory: the best of several passes over far more than the caches hold."""
+    import torch
+
+    values = torch.ones(128_000_000)
+    return values.nbytes / min(timeit.repeat(values.sum, number=1, repeat=20))
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f})"
+
+
+def export_both(size: str, folder: Path) -> dict[str, Path]:
+    """Ours is a draft, since effort changes only the numbers in a file."""
+    checkpoint, peer = fetch(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct"), folder / "export_llm"
+    if not (peer / "peer.pte").exists():
+        cost_of(export_command(checkpoint, peer, _CONTEXT), peer)
+    settings = [f"model.source={model}", "targets.cpu.effort=draft", f"targets.cpu.max_seq_len={_CONTEXT}"]
+    options = [*(f"--set={each}" for each in settings), "--target=cpu", "--workspace=workspace", "--json"]
+    cost_of([*PTELINE, "run", CONFIG, *options], folder / "pteline")
+    bundle = Path(json.loads((folder / "pteline" / "out").read_text())["targets"]["cpu"]["bundle"])
+    return {f"{size} pteline": bundle / "model.pte", f"{size} export_llm": peer / "peer.pte"}
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the files; those that are there are used again")
+    parser.add_argument("--sizes", default="135M,360M", help="of SmolLM2")
+    given, results = parser.parse_args(), {}
+    for size in given.sizes.split(","):
+        (folder := given.folder.absolute() / size).mkdir(parents=True, exist_ok=True)
+        ours, _ = (models := export_both(size, folder)).values()
+        for name, figures in in_turns(models, ours.with_name("tokenizer.json")).items():
+            results[name] = figures | {"file (MB)": round(models[name].stat().st_size / 1e6, 1)}
+    report(results, given.folder)
+    print(f"\nMemory gives {read_bandwidth() / 1e9:.1f} GB/s.")
+
+
+if __name__ == "__main__":
+    main()
