@@ -51,9 +51,11 @@ def cost_of(
     with (folder / "log").open("wb") as log, (folder / "out").open("wb") as out:
         process = psutil.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=out, stderr=log)
     while process.poll() is None:
-        peak = max(peak, _memory_of_tree(process))
+        before, peak = time.process_time(), max(peak, _memory_of_tree(process))
         watch(process)
-        time.sleep(_SAMPLE_SECONDS)
+        time.sleep(
+            max(_SAMPLE_SECONDS, 30 * (time.process_time() - before))
+        )  # reading gigabytes of page tables is slow
     if process.returncode:
         sys.exit(f"{command} failed; see {folder / 'log'}")
     return {

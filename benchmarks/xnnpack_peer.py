@@ -10,12 +10,14 @@ from meta_checkpoint import write_meta_checkpoint
 def export_command(checkpoint: Path, folder: Path, context: int = 1024, chunk: int = 512) -> list[str]:
     """Prepare the peer's inputs in `folder`, and return the command that writes `folder/peer.pte`."""
     config = write_meta_checkpoint(checkpoint, folder)
+    tokens = {"get_bos_id": config["bos_token_id"], "get_eos_ids": [config["eos_token_id"]]}
     settings = {
         "base": {
             "model_class": "smollm2",
             "checkpoint": str(folder / "weights.pth"),
             "params": str(folder / "params.json"),
-            "metadata": json.dumps({"get_bos_id": config["bos_token_id"], "get_eos_ids": [config["eos_token_id"]]}),
+            # Its graph takes a token less than it declares, so the runner would fail on a whole chunk.
+            "metadata": json.dumps(tokens | {"get_max_seq_len": chunk - 1}),
         },
         "model": {"use_kv_cache": True, "use_sdpa_with_kv_cache": True, "dtype_override": "fp32"},
         "quantization": {"qmode": "8da4w", "group_size": 32, "embedding_quantize": "8,0"},

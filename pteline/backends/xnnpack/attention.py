@@ -83,7 +83,7 @@ class _Products(nn.Module):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: Tensor, cap: Tensor | None = None
     ) -> Tensor:
         heads, (_, groups, width) = q.shape[2], k.shape
-        queries = (q * scale).permute(0, 2, 1, 3).contiguous().view(groups, -1, width)
+        queries = torch.permute_copy(q * scale, (0, 2, 1, 3)).view(groups, -1, width)  # a clone is slow to compile
         scores = torch.bmm(queries, k.permute(1, 2, 0))
         weights = ((scores if cap is None else torch.tanh(scores) * cap) + mask).softmax(-1)
         return torch.bmm(weights, v.permute(1, 0, 2)).view(1, heads, -1, width).permute(0, 2, 1, 3)
