@@ -7,6 +7,7 @@ import statistics
 import time
 import timeit
 from argparse import ArgumentParser
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from xnnpack_peer import export_command
 _CONTEXT, _PROMPTS, _NEW_TOKENS, _ROUNDS = 2048, (256, 1500), 128, 5
 # Both files carry on with a repetition, so neither stops early. A sentence has ten tokens.
 _WORDS = ["The", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog", "."]
+_NESTING = ("Method::execute", "DELEGATE_CALL", "OPERATOR_CALL")  # events that hold others
 
 
 def prompt_of(tokens: int) -> str:
@@ -60,6 +62,31 @@ def in_turns(models: dict[str, Path], tokenizer: Path) -> dict[str, dict[str, st
     return {name: {row: _spread([each[row] for each in its]) for row in its[0]} for name, its in rounds.items()}
 
 
+def profile(model: Path, dump: Path) -> dict[str, str]:
+    """Each operator's share of a call at position 1280, by ExecuTorch's own profiler (ETDump)."""
+    load_kernels()
+    import torch
+    from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+    from executorch.extension.pybindings.portable_lib import _load_for_executorch
+
+    module, chunk = _load_for_executorch(str(model), enable_etdump=True), torch.arange(256)[None]
+    for start in [*range(0, 1280, 256), *[1280] * _ROUNDS]:
+        module.forward([chunk + start, torch.tensor([start])])
+    for token in range(_ROUNDS):
+        module.forward([chunk[:, token, None], torch.tensor([1280])])
+    module.write_etdump_result_to_file(str(dump))
+    runs, rows = deserialize_from_etdump_flatcc(dump.read_bytes()).run_data, {}
+    for phase, calls in (("prefill", runs[-2 * _ROUNDS : -_ROUNDS]), ("decode", runs[-_ROUNDS:])):
+        times = Counter()
+        for event in (event.profile_event for call in calls for event in call.events if event.profile_event):
+            name = (event.name or event.delegate_debug_id_str).split("#")[0].strip()
+            times[name] += event.end_time - event.start_time
+        whole = times["Method::execute"]
+        shown = [(name, part) for name, part in times.most_common() if part > whole / 50 and name not in _NESTING]
+        rows |= {f"{phase}: {name} (%)": f"{100 * part / whole:.0f}" for name, part in shown}
+    return rows
+
+
 def read_bandwidth() -> float:
     """Bytes a second that all cores read from memory: the best of several passes over far more than the caches hold."""
     import torch
@@ -88,12 +115,15 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the files; those that are there are used again")
     parser.add_argument("--sizes", default="135M,360M", help="of SmolLM2")
-    given, results = parser.parse_args(), {}
+    given, results, files = parser.parse_args(), {}, {}
     for size in given.sizes.split(","):
         (folder := given.folder.absolute() / size).mkdir(parents=True, exist_ok=True)
         ours, _ = (models := export_both(size, folder)).values()
+        files |= models
         for name, figures in in_turns(models, ours.with_name("tokenizer.json")).items():
             results[name] = figures | {"file (MB)": round(models[name].stat().st_size / 1e6, 1)}
+    for name, model in files.items():  # last, since the runtime's threads stay
+        results[name] |= profile(model, given.folder / "profile.etdump")
     report(results, given.folder)
     print(f"\nMemory gives {read_bandwidth() / 1e9:.1f} GB/s.")
 
