@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pteline.quant.effort import hessian_width
 from pteline.quant.fisher import FIRST, OUTPUTS
-from pteline.quant.hessian import Example, Hessian, Products
+from pteline.quant.hessian import Hessian, Products, WindowRows
 from pteline.quant.methods.gptaq import gptaq_weight
 from pteline.quant.methods.gptq import gptq
 from pteline.quant.methods.rtn import round_to_nearest
@@ -35,7 +35,7 @@ def fitted_reader(
     return gptaq_weight(weight, hessian, weight, cross) if setup.methods.gptaq else weight, hessian
 
 
-def round_writer(part: str, weight: Tensor, examples: list[Example], setup: Setup) -> tuple[Rounded, Products]:
+def round_writer(part: str, weight: Tensor, examples: list[WindowRows], setup: Setup) -> tuple[Rounded, Products]:
     """A wide one goes in spans of columns. Each has a Hessian of its own, and makes up for the spans before it.
 
     Also returns the last span's products. The examples are used up.

@@ -58,7 +58,7 @@ def mirrored(total: Tensor) -> Tensor:
     return total
 
 
-class Example(NamedTuple):
+class WindowRows(NamedTuple):
     """A window's rows: what a linear is given, what that is paired with, and how much each row counts."""
 
     x: Tensor
@@ -66,8 +66,8 @@ class Example(NamedTuple):
     weights: Tensor
 
 
-def _batches(windows: Iterable[Example]) -> Iterator[list[Example]]:
-    batch = list[Example]()
+def _batches(windows: Iterable[WindowRows]) -> Iterator[list[WindowRows]]:
+    batch = list[WindowRows]()
     for window in windows:
         if sum(len(each.x) for each in batch) >= _BATCH_ROWS:
             yield batch
@@ -79,7 +79,7 @@ def _batches(windows: Iterable[Example]) -> Iterator[list[Example]]:
 class Products:
     """Weighted sums of x xᵀ and of y xᵀ over windows. First tokens stay apart, since each linear weighs them anew."""
 
-    def __init__(self, windows: Iterable[Example], dtype: torch.dtype) -> None:
+    def __init__(self, windows: Iterable[WindowRows], dtype: torch.dtype) -> None:
         inputs: Any = None
         cross: Any = 0
         firsts, self._count, total = [], 0, 0.0

@@ -22,7 +22,7 @@ from pteline.quant.encodings import WeightEncoding
 from pteline.quant.fisher import table_hessian
 from pteline.quant.fitting import Rounded, fitted_reader, round_weight, round_writer
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_COMMON, common_rows
-from pteline.quant.hessian import Example, Hessian, Products
+from pteline.quant.hessian import Hessian, Products, WindowRows
 from pteline.quant.methods.rtn import round_to_nearest
 from pteline.quant.setup import Setup
 from pteline.quant.simulation import dequantize
@@ -134,7 +134,7 @@ class _Rounder:
             # The text has too few of a table's rows to show what rounding did to the others.
             goals = self.actual if self.structure.before(name, "add").op == "embedding" else self.exact
             pairs = zip(self.actual.each(name), goals.each(name), strict=True)
-            examples = (Example(x, y - x, torch.ones_like(x[:, :1])) for x, y in pairs)
+            examples = (WindowRows(x, y - x, torch.ones_like(x[:, :1])) for x, y in pairs)
             self._products = {name: Products(examples, self.setup.dtype)}
         part, errors, weight = node.part_name, self._products[name], self.exact.operators.read(node.part_name)[0]
         self._round(part, *fitted_reader(part, weight, errors, part in self._feeding_attention, self.setup))
@@ -151,7 +151,7 @@ class _Rounder:
         )
         # The next norm divides a token's error by the token's size.
         examples = [
-            Example(x, (y if writer.is_normed else y - start) - (0 if bias is None else bias), 1 / _power(y))
+            WindowRows(x, (y if writer.is_normed else y - start) - (0 if bias is None else bias), 1 / _power(y))
             for x, start, y in triples
         ]
         self.rounded[part], products = round_writer(part, weight, examples, self.setup)

@@ -39,16 +39,18 @@ def assert_clean(project):
 
 def test_a_run_killed_in_any_stage_leaves_nothing_and_resumes(project):
     steps = ["prefect-server", "calibrate-*", "quantize-cpu", "shard-cpu-*", "lower-cpu-part-2", "lower-cpu-assembly"]
+    # Float weights would not wait for calibrate, and so could be ready before their turn to be killed.
+    recipe = ("--set", "targets.cpu.quantization=8da8w", "--set", "targets.cpu.effort=draft")
     for log in [*steps, "validate-cpu-ladder", "publish-cpu"]:
         # Prefect takes long to start, so it is there for only some of the kills.
         command = ("run", "--jobs", "1") if log in (*steps[:2], "publish-cpu") else ("stage", "publish")
-        with start_and_reach(project, log, *FLOAT, command=command) as process:
+        with start_and_reach(project, log, *recipe, command=command) as process:
             process.kill()
         assert_clean(project)
-    target = project.run(*FLOAT)
+    target = project.run(*recipe)
     assert target["status"] == "published"
     assert reused(target)[:5] == STAGES[:5]
-    assert target["metrics"]["kl"] < 1e-6
+    assert target["metrics"]["kl"] < 0.005
     # The last kill in lower came after both shards had finished.
     runs = sorted(project.workspace.glob("logs/*"))
     assert [len(list(run.glob("lower-cpu-part-*"))) for run in runs[-3:]] == [0, 0, 0]

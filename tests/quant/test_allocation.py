@@ -20,7 +20,7 @@ from pteline.quant.encodings import ENCODINGS_FILE, Encodings
 from pteline.quant.simulation import QuantizedModel
 from tiny import edit_tensors, our_logits, save_tiny, transformers_logits
 
-QUANTIZED, LIMIT = "quantize cpu", "targets.cpu.max_size_mb=0.118"
+QUANTIZED, LIMIT = "quantize cpu", "targets.cpu.max_size_mb=0.123"
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_the_bytes_go_where_they_remove_kl_and_the_estimate_is_near_the_truth(un
 def test_the_file_fits_and_its_recipe_makes_the_same_weights(uneven):
     built = uneven.build_here("publish cpu", LIMIT)
     (bundle,) = uneven.releases.glob("0001-*")
-    assert 105_000 < (bundle / "model.pte").stat().st_size <= 118_000
+    assert 110_000 < (bundle / "model.pte").stat().st_size <= 123_000
     again = uneven.build_here(QUANTIZED, f"targets.cpu.quantization={bundle / 'recipe.yaml'}")[QUANTIZED]
     assert again != built[QUANTIZED]
     for path in built[QUANTIZED].glob("*.safetensors"):

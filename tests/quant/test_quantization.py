@@ -18,7 +18,7 @@ from pteline.quant.encodings import Encodings, WeightEncoding
 from pteline.quant.fisher import FIRST, measure_fisher
 from pteline.quant.fitting import round_writer
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_MIX
-from pteline.quant.hessian import Example, Hessian, mirrored, plus_square
+from pteline.quant.hessian import Hessian, WindowRows, mirrored, plus_square
 from pteline.quant.kernels import round_columns
 from pteline.quant.methods.gptaq import gptaq_weight
 from pteline.quant.methods.gptq import gptq
@@ -182,7 +182,7 @@ def test_each_span_of_a_wide_linear_makes_up_for_the_spans_before_it(monkeypatch
 
     def error(**methods):
         setup = Setup(Encodings(weights={"down": GROUPED}), Methods(**methods))
-        examples = [Example(rows, rows @ weight.T, torch.ones(500, 1)) for rows in x.split(500)]
+        examples = [WindowRows(rows, rows @ weight.T, torch.ones(500, 1)) for rows in x.split(500)]
         rounded, last = round_writer("down", weight, examples, setup)
         assert len(last.mean_x) == 32
         return (x @ (dequantize(*rounded) - weight).T).square().mean()

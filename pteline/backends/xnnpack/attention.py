@@ -76,7 +76,7 @@ class _Rewriter:
         ]
 
 
-class _Products(nn.Module):
+class _GroupedAttention(nn.Module):
     """The heads that share keys are rows of one product, so the cache is never repeated."""
 
     def forward(
@@ -93,4 +93,6 @@ class _Products(nn.Module):
 def _compiled(layer: AttentionShape) -> Delegate:
     query, stored = (1, _TRACED_TOKENS, layer.heads, layer.key_size), (_TRACED_KEYS, layer.kv_heads, layer.key_size)
     mask, factors = (layer.heads // layer.kv_heads * _TRACED_TOKENS, _TRACED_KEYS), [(1,)] * (1 + bool(layer.cap))
-    return compile_piece("attention", _Products(), tuple(map(torch.zeros, (query, stored, stored, mask, *factors))))
+    return compile_piece(
+        "attention", _GroupedAttention(), tuple(map(torch.zeros, (query, stored, stored, mask, *factors)))
+    )

@@ -50,8 +50,8 @@ class Xnnpack(Backend[XnnpackOptions]):
 
     def overhead_bytes(self, spec: ModelSpec, options: XnnpackOptions) -> int:
         extras = spec.qk_norm + spec.post_norms + (spec.activation != "silu")
-        each_layer = 15_000 + 4_000 * extras
-        size = 24_000 + each_layer * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
+        each_layer = 14_500 + 4_000 * extras
+        size = 16_000 + each_layer * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
         size += (_PAGED_BYTES + _PAGED_LAYER_BYTES * spec.num_hidden_layers) * (options.attention == "paged")
         if media := media_graph_of(spec):
             size += _ENCODER_BYTES + _ENCODER_LAYER_BYTES * len(media.layers)
