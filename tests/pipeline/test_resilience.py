@@ -18,8 +18,6 @@ from pteline.store.garbage import collect_garbage
 from pteline.store.workspace import Workspace
 from tiny import edit_tensors
 
-FLOAT = ("--set", "targets.cpu.quantization=none")
-
 
 def start_and_reach(project, log, *arguments, command=("run",), cold=False):
     """Start a run, and return once the step with this log has begun."""
