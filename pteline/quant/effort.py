@@ -49,5 +49,5 @@ def hessian_width(part: str, shape: Sequence[int], encodings: Encodings, tokens:
 
 
 def estimated_core_seconds(methods: Methods, parameters: int) -> float:
-    """Fitted to runs of models of 135 million and 1.7 billion parameters on server cores."""
-    return parameters * (1.5e-10 * methods.tokens + 6e-7)
+    """Fitted to runs of 135 million to 8 billion parameters, on a server core that multiplies bfloat16."""
+    return parameters * (4e-11 * methods.tokens + 2.2e-7)
