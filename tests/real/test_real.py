@@ -28,7 +28,7 @@ FIGURES = {
         {"effort": "best", "max_size_mb": 106},
         "CPU, `effort: best` within 106 MB: KL",
     ),
-    "`8da4w`, `effort: draft`": ("cpu", {"effort": "draft"}, "CPU, `effort: draft`: KL, and CPU time on an AVX2 EPYC"),
+    "`8da4w`, `effort: draft`": ("cpu", {"effort": "draft"}, "CPU, `effort: draft`: KL and CPU time"),
     "`8da8w`": ("cpu", {"quantization": "8da8w"}, None),
     "`16a8w`": ("sm8650", {}, "NPU, 16a8w: simulated KL and size"),
     "`16a4w_block`": ("sm8650", {"quantization": "16a4w_block"}, None),
