@@ -147,7 +147,7 @@ class Answerer:
         for backend in self._backends:
             BACKENDS[backend].load_tools()
         file, started = self._file, time.perf_counter()
-        session = open_session(file.model, file.kv_updater, file.model_mode != "kv", self._medium)
+        session = open_session(file.model, file.kv_updater, file.model_mode, self._medium)
         return session, time.perf_counter() - started
 
     def _converse(

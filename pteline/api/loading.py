@@ -163,8 +163,10 @@ def _check_flags(given: dict[str, str | None], options: dict[str, Any]) -> None:
         if value and key not in options:
             flag = f"--{key.replace('_', '-')}"
             raise InputError(f"{flag} is for files with static graphs, and this one keeps its own cache. Leave it out.")
-    if given["model_mode"] == "hybrid" and options["model_mode"] != "hybrid":
+    if given["model_mode"] == "hybrid" and options["model_mode"] == "kv":
         raise InputError("This bundle has no prefill graph. Leave --model-mode out, or export with model_mode: hybrid.")
+    if given["model_mode"] == "lookahead" != options["model_mode"]:
+        raise InputError("This bundle decodes one token a call. Leave --model-mode out, or export with lookahead.")
 
 
 def _runnable_model(bundle: Bundle, workspace: Path) -> Path:

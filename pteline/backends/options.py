@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from pteline.device.options import Benchmark, DeviceChoice, DeviceGates, Sweep
 from pteline.ir.graph import AttentionShape
+from pteline.ir.lookahead import LOOKAHEAD_KEYS, Lookahead
 from pteline.model.graphs import CacheKind
 from pteline.model.spec import ModelSpec
 from pteline.quant.effort import Effort
@@ -78,10 +79,23 @@ class TargetOptions(DeviceGates):
         return self.prefill_ar_len if isinstance(self.prefill_ar_len, int) else min(DEFAULT_CHUNK, self.context // 2)
 
     @property
+    def tuned_keys(self) -> list[str]:
+        return [key for key in ("prefill_ar_len", *LOOKAHEAD_KEYS) if getattr(self, key, None) == "auto"]
+
+    @property
+    def lookahead(self) -> Lookahead | None:
+        return None
+
+    @property
+    def usable_context(self) -> int:
+        """Return how many tokens a conversation can have."""
+        return self.context + 1 - (self.lookahead.length if self.lookahead else 1)
+
+    @property
     def has_prefill(self) -> bool:
         return True
 
     @property
     def longest_prompt(self) -> int:
         """In the stock runner."""
-        return self.context - 1
+        return self.usable_context - 1

@@ -13,7 +13,7 @@ def example_of(options: TargetOptions, frontend: Frontend) -> tuple[Probe, int, 
     raw = " --raw" * (example is not frontend.examples[0])
     why = " The chat template alone is too long for this context." * bool(raw)
     note = f"It answers as `pteline generate{raw} --prompt '{STORY_PROMPT}'` did on the day of the release.{why}"
-    return example, min(DEFAULT_NEW_TOKENS, options.context - len(example.ids)), note
+    return example, min(DEFAULT_NEW_TOKENS, options.usable_context - len(example.ids)), note
 
 
 def text_runner(options: TargetOptions, frontend: Frontend) -> Runner:

@@ -48,7 +48,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.add_typer(releases_app.app, name="releases")
 
 Stage = StrEnum("Stage", "calibrate quantize shard lower validate publish")
-ModelMode = StrEnum("ModelMode", "hybrid kv")
+ModelMode = StrEnum("ModelMode", "hybrid kv lookahead")
 Match = StrEnum("Match", "exact contains regex")
 KvUpdater = StrEnum("KvUpdater", "smart_mask shift_pointer")
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The pipeline's YAML file.")]
@@ -217,14 +217,20 @@ def tune(
         list[str] | None, typer.Option(help="Default: the powers of two from 16 to half the context.")
     ] = None,
     num_sharding: Annotated[list[str] | None, typer.Option(help="Shard counts to try too, such as 2,4.")] = None,
+    ngram: Annotated[list[str] | None, typer.Option(help="For model_mode: lookahead, such as 3,5.")] = None,
+    window: Annotated[list[str] | None, typer.Option(help="The same.")] = None,
+    gcap: Annotated[list[str] | None, typer.Option(help="The same.")] = None,
     overrides: Overrides = None,
     jobs: Jobs = None,
 ) -> int:
-    """Time each prefill length on the target's device, and name the fastest."""
+    """Time each prefill length, or setting of lookahead, on the target's device, and name the fastest."""
     lists = {
         "benchmark.prompt_tokens": prompt_tokens,
         "tune.prefill_ar_len": prefill_ar_len,
         "tune.num_sharding": num_sharding,
+        "tune.ngram": ngram,
+        "tune.window": window,
+        "tune.gcap": gcap,
     }
     return tune_target(shared.terminal, shared.workspace, config, target, overrides or [], lists, jobs)
 
@@ -247,7 +253,7 @@ def generate(
     seed: Seed = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     model_mode: Annotated[
-        ModelMode | None, typer.Option(help="kv runs a hybrid file without its prefill graph.")
+        ModelMode | None, typer.Option(help="hybrid leaves out lookahead, and kv the prefill graph too.")
     ] = None,
     kv_updater: Annotated[KvUpdater | None, typer.Option(help="Default: the target's.")] = None,
 ) -> int:

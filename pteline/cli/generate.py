@@ -57,7 +57,9 @@ def _comment(terminal: Terminal, generated: Generated, output: Output, asked: in
             f"{output.prompt_tokens} prompt tokens{media * bool(output.media_tokens)}, {len(output.tokens)} generated; "
             f"load {generated.load_seconds:.2f} s, first token {output.prefill_seconds:.2f} s; "
             f"prefill {output.prefill_tokens_per_second:.2f} tokens/s, "
-            f"decode {output.decode_tokens_per_second:.2f} tokens/s",
+            f"decode {output.decode_tokens_per_second:.2f} tokens/s"
+            + f"; lookahead guessed {output.accepted_tokens}"
+            * bool(output.accepted_tokens),
             "dim",
         )
     if asked > generated.longest_stock_prompt:

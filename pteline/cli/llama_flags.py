@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from pteline.cli.naming import name_of, release_name
 from pteline.errors import InputError, suggestion
+from pteline.ir.lookahead import LOOKAHEAD_KEYS, Lookahead
 
 TARGET = "npu"
 
@@ -46,7 +47,6 @@ _IDLE = {
 }
 # Flags that ask for a file which pteline does not make.
 _REFUSED = {
-    "pteline has no lookahead decoding": ("--ngram=", "--window=", "--gcap="),
     "pteline has no attention sink": ("--use_attention_sink=",),
     "pteline does not train": ("--qat",),
     "pteline runs the whole model on the NPU, compiled ahead of time": (
@@ -71,7 +71,9 @@ def parser() -> argparse.ArgumentParser:
     add("--params", help="Meta's params.json, if it is not beside the weights.")
     add("--tokenizer_model", help="The tokenizer, if it is not beside the weights.")
     add("--decoder_model", "--llama_model", help="One of llama.py's names, or a hub id. --checkpoint wins.")
-    add("--model_mode", type=str.lower, choices=["hybrid", "kv"], default="hybrid")
+    add("--model_mode", type=str.lower, choices=["hybrid", "kv", "lookahead"], default="hybrid")
+    for key, default in Lookahead():
+        add(f"--{key}", help=f"Of lookahead. Default: {default}.")
     add("--ptq", default="16a8w", help="A recipe. Default: 16a8w.")
     add("-F", "--use_fp16", action="store_true", help="The same as --ptq fp16.")
     add("-m", "--soc_model", "--model", help="Such as SM8650.")
@@ -120,6 +122,8 @@ def remarks_on(flags: argparse.Namespace) -> list[str]:
         idle.append(("--prompt", "--compile_only runs nothing, and pteline does not calibrate on the prompt"))
     if flags.prefill_ar_len and flags.model_mode == "kv":
         idle.append(("--prefill_ar_len", "kv mode has no prefill graph"))
+    if flags.model_mode != "lookahead":
+        idle += [(f"--{key}", "it is for --model_mode lookahead") for key in LOOKAHEAD_KEYS if getattr(flags, key)]
     if flags.decoder_model and flags.checkpoint:
         idle.append(
             ("--decoder_model", "the checkpoint's own files say what the model is, so it only names the release")
@@ -141,6 +145,7 @@ def config_of(flags: argparse.Namespace) -> dict[str, Any]:
         "prefill_ar_len": None if flags.model_mode == "kv" else flags.prefill_ar_len or min(32, context),
         "num_sharding": None if flags.num_sharding == "0" else flags.num_sharding,
         "kv_updater": flags.kv_updater,
+        **{key: getattr(flags, key) for key in LOOKAHEAD_KEYS if flags.model_mode == "lookahead"},
     }
     data = [*flags.calib_samples, *([f"hf://datasets/{flags.calib_hf_dataset}"] if flags.calib_hf_dataset else [])]
     return {

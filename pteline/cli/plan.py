@@ -48,9 +48,11 @@ def show_plan(terminal: Terminal, request: Request, jobs: int | None = None, out
         times = (f"{seconds} s at {effort}" for effort, seconds in target.quantize_seconds.items())
         lengths = [str(length) for length in sorted({candidate.prefill_ar_len for candidate in target.candidates})]
         chunk = f"{' or '.join(lengths) or target.prefill_ar_len} at a time" + ", as a device decides" * bool(lengths)
+        shapes = [each.lookahead for each in target.candidates] or [target.lookahead]
         rate = "" if target.min_pass_rate is None else f", min_pass_rate {target.min_pass_rate}"
         facts = [
             ("context", f"{target.max_seq_len} tokens, prefilled {chunk}"),
+            *[("lookahead", "; or ".join(dict.fromkeys(map(str, shapes))))] * bool(target.lookahead),
             ("gates", f"max_kl {target.gates.max_kl}, max_ppl_ratio {target.gates.max_ppl_ratio}{rate}"),
             ("effort", f"{target.effort}; rounding takes about {', '.join(times)}"),
             ("shards", ", ".join(shards)),

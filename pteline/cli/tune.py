@@ -13,6 +13,7 @@ from pteline.device.tuning import TUNING_FILE, TUNING_REPORT_FILES, Tuning
 from pteline.errors import GateError, InputError, LabError, PtelineError, suggestion
 from pteline.flows.connection import join
 from pteline.flows.launch import launch
+from pteline.ir.lookahead import LOOKAHEAD_KEYS
 from pteline.pipeline.planning import check_room
 from pteline.request.resolving import Target
 from pteline.stages.devices import need_of
@@ -37,8 +38,10 @@ def tune_target(
         raise InputError(f"The config has several targets: {', '.join(names)}. Choose one with --target.")
     if (name := name or names[0]) not in names:
         raise InputError(f"--target {name}: the config has no such target. {suggestion(name, names)}")
-    values = {key: ",".join(given) for key, given in lists.items() if given} | {"prefill_ar_len": "auto"}
-    config = load_config(path, [*overrides, *(f"targets.{name}.{k}={json.dumps(v)}" for k, v in values.items())])
+    listed = [f"targets.{name}.{key}={json.dumps(','.join(given))}" for key, given in lists.items() if given]
+    options = load_config(path, [*overrides, *listed]).targets[name]
+    keys = [*options.tuned_keys, *(key for key in ("prefill_ar_len", *LOOKAHEAD_KEYS) if getattr(options.tune, key))]
+    config = load_config(path, [*overrides, *listed, *(f"targets.{name}.{k}=auto" for k in keys or ["prefill_ar_len"])])
     request = checked_request(terminal, config, [name], workspace)
     _check_device(request.targets[0])
     check_room(request, ("calibrate", "quantize", "lower"))
@@ -53,7 +56,9 @@ def tune_target(
         raise (GateError if tuning.candidates[0].outcome == "model_failed" else LabError)(tuning.message)
     terminal.document(tuning.model_dump(mode="json", exclude={"format_version"}) | {"report": str(report)})
     _show(terminal, tuning)
-    terminal.say(f"Set that in targets.{name}, or use `prefill_ar_len: auto`. The plot is in {report}")
+    terminal.say(
+        f"Set that in targets.{name}, or use `{next(iter(keys), 'prefill_ar_len')}: auto`. The plot is in {report}"
+    )
     return 0
 
 
@@ -70,7 +75,7 @@ def _check_device(target: Target) -> None:
 
 def _show(terminal: Terminal, tuning: Tuning) -> None:
     terminal.table(*tuning_table(tuning))
-    times = {c.label: (c.prefill_ar_len, c.ttft_ms) for c in tuning.candidates if c.ttft_ms}
+    times = {c.label: (c.prefill_ar_len, c.ttft_ms) for c in tuning.decoding_as_best if c.ttft_ms}
     slowest = max((time for _, time in times.values()), default=1)
     terminal.say()
     for length, time in times.values():

@@ -68,6 +68,9 @@ class Benchmark(Settings):
 class Sweep(Settings):
     prefill_ar_len: Counts = []
     num_sharding: Counts = []
+    ngram: Counts = []
+    window: Counts = []
+    gcap: Counts = []
 
 
 class DeviceGates(Settings):

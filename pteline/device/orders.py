@@ -56,6 +56,10 @@ class Order(Need):
     repeats: int
     store: str = ""  # has each file under its digest
     avoid: list[str] = []  # identities of devices that have failed it
+    flags: dict[str, dict[str, str]] = {}  # by label, in place of the runner's
+
+    def flags_of(self, label: str) -> dict[str, str]:
+        return self.flags.get(label, self.runner.flags)
 
 
 class Offer(Stored):

@@ -20,6 +20,7 @@ class Reading(Record):
     form: Form
     answer: str  # in hexadecimal
     temperature_c: float | None = None
+    accepted: int | None = None  # of the decoded tokens, by lookahead
 
 
 class Trial(Record):

@@ -1,12 +1,12 @@
 """From a lab's readings to one model's result."""
 
 from statistics import fmean, median
-from typing import Literal
+from typing import Annotated, Literal
 
 from pteline.device.agreement import Agreement
 from pteline.device.orders import DevicePrompt, Offer
 from pteline.device.readings import LabReport, Reading
-from pteline.records import Record, Stored
+from pteline.records import Record, Stored, UnlessNone
 
 RESULTS_FILE = "device.json"
 
@@ -32,6 +32,7 @@ class Speed(Record):
     prefill_tps: Spread | None
     decode_tps: Spread | None
     temperature_c: Spread | None
+    tokens_per_call: Annotated[Spread | None, UnlessNone] = None  # of lookahead
 
 
 class DeviceResult(Record):
@@ -100,6 +101,7 @@ def _speed(prompt_tokens: int, readings: list[Reading]) -> Speed:
     prefill = [1000 * prompt_tokens / r.ttft_ms for r in readings if r.ttft_ms]
     decode = [1000 * r.decoded / r.decode_ms for r in readings if r.decoded and r.decode_ms]
     temperatures = [r.temperature_c for r in readings if r.temperature_c is not None]
+    per_call = [r.decoded / (r.decoded - r.accepted) for r in readings if r.accepted is not None and r.decoded]
     return Speed(
         prompt_tokens=prompt_tokens,
         runs=len(readings),
@@ -108,6 +110,7 @@ def _speed(prompt_tokens: int, readings: list[Reading]) -> Speed:
         prefill_tps=_spread(prefill) if prefill else None,
         decode_tps=_spread(decode) if decode else None,
         temperature_c=_spread(temperatures) if temperatures else None,
+        tokens_per_call=_spread(per_call) if per_call else None,
     )
 
 

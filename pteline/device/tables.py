@@ -10,6 +10,7 @@ _FIGURES = {
     "ttft_ms": "First token (ms)",
     "prefill_tps": "Prefill (tokens/s)",
     "decode_tps": "Decode (tokens/s)",
+    "tokens_per_call": "Tokens a call",
     "temperature_c": "°C",
 }
 
@@ -31,6 +32,7 @@ def tuning_table(tuning: Tuning) -> Table:
         [
             str(candidate.prefill_ar_len),
             str(candidate.num_sharding),
+            *(str(number) for _, number in candidate.lookahead or ()),
             *([_cell(speed.ttft_ms) for speed in candidate.speeds] or ["failed"] * len(lengths)),
             f"{candidate.decode_tps:.1f}" if candidate.decode_tps else "",
             "best" if candidate == tuning.best else "",
@@ -38,7 +40,8 @@ def tuning_table(tuning: Tuning) -> Table:
         for candidate in tuning.candidates
     ]
     times = [f"First token after {length} (ms)" for length in lengths]
-    return Table(["prefill_ar_len", "Shards", *times, _FIGURES["decode_tps"], ""], rows)
+    shape = [key for key, _ in tuning.candidates[0].lookahead or ()]
+    return Table(["prefill_ar_len", "Shards", *shape, *times, _FIGURES["decode_tps"], ""], rows)
 
 
 def _cell(spread: Spread | None) -> str:

@@ -82,9 +82,12 @@ class Bench(ABC):
         model = QuantizedModel(self.files.encoder)
         return encoded(RoundingOperators(model) if rounds else TorchOperators(model), inputs)
 
-    def sample_answers(self, answering: Answering, floats: list[FloatAnswer]) -> list[Answer]:
+    def sample_answers(self, answering: Answering, floats: list[FloatAnswer], room: int | None = None) -> list[Answer]:
+        """`room` is what a conversation can have of the context."""
         tokenizer, prompts = self.checkpoint.tokenizer(), [each.question.tokens for each in floats]
-        counts = [min(self.exam.float_answers.most_tokens, self.exam.context - len(prompt)) for prompt in prompts]
+        counts = [
+            min(self.exam.float_answers.most_tokens, (room or self.exam.context) - len(prompt)) for prompt in prompts
+        ]
         found = zip(floats, in_batches(answering, self.checkpoint.spec, prompts, counts), counts, strict=True)
         return [Answer.to(each.question, tokenizer, ours, each.tokens[:most], most) for each, ours, most in found]
 

@@ -6,7 +6,7 @@ import torch
 
 from pteline.device.agreement import Agreement
 from pteline.device.orders import Order
-from pteline.device.readings import Trial
+from pteline.device.readings import Reading, Trial
 from pteline.evaluation.continuations import Continuation, Vocabulary, judge_continuations
 from pteline.evaluation.measurements import Subject
 from pteline.evaluation.subject import open_subject
@@ -19,9 +19,14 @@ def judge_trials(
     trials: dict[str, Trial], order: Order, checkpoint: Checkpoint, subject: Subject, tokenizer: Path, tie: float
 ) -> dict[str, Agreement]:
     """Return the agreement of each model that ran. An answer that several runs gave counts once."""
+
+    def count(label: str, reading: Reading) -> int:
+        """With lookahead, the runner writes all that its last call accepted."""
+        return max(order.new_tokens, reading.decoded + 1) if "ngram" in order.flags_of(label) else order.new_tokens
+
     answers = {
         label: dict.fromkeys(
-            Continuation(tuple(order.prompts[r.prompt].tokens), bytes.fromhex(r.answer), r.form, order.new_tokens)
+            Continuation(tuple(order.prompts[r.prompt].tokens), bytes.fromhex(r.answer), r.form, count(label, r))
             for r in trial.readings
         )
         for label, trial in trials.items()

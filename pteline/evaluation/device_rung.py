@@ -20,7 +20,7 @@ def device_rung(result: DeviceResult | None, gates: DeviceGates) -> Rung:
 def device_warnings(result: DeviceResult | None, gates: DeviceGates, tuning: Tuning | None) -> list[str]:
     warnings = []
     if tuning and not tuning.best:
-        warnings.append(f"prefill_ar_len was not tuned, and is near its default. {tuning.message}")
+        warnings.append(f"The keys that are `auto` were not tuned, and are near their defaults. {tuning.message}")
     if result and result.outcome in _NOT_RUN:
         unchecked = f" So {' and '.join(keys)} went unchecked." if (keys := gates.keys_set) else ""
         warnings.append(f"It was not run on a device: {_reason(result).rstrip('.')}.{unchecked}")

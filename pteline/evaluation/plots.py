@@ -37,7 +37,7 @@ def draw_plots(figures: Figures, measured: Measurements) -> dict[str, str]:
 
 def draw_tuning(tuning: Tuning) -> str:
     """A line for each prompt length and number of shards, with the range of the runs."""
-    timed = [candidate for candidate in tuning.candidates if candidate.speeds]
+    timed = [candidate for candidate in tuning.decoding_as_best if candidate.speeds]
     lines = defaultdict(list)
     for candidate in timed:
         shards = f", {candidate.num_sharding} shards" if len({c.num_sharding for c in timed}) > 1 else ""

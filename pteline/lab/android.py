@@ -60,7 +60,7 @@ class _Phone:
         return Warmth(celsius, bool(is_throttled) or (celsius or 0) > self._adb.config.max_temperature_c)
 
     def run(self, label: str, prompt: int) -> Reading:
-        words = command(self._order, self._models[label], self._order.prompts[prompt], self._prompts[prompt])
+        words = command(self._order, label, self._models[label], self._order.prompts[prompt], self._prompts[prompt])
         seconds, started = ceil(self._adb.config.run_timeout), time.monotonic()
         ending = self._execute(words, seconds)
         if ending.status and time.monotonic() - started >= seconds:

@@ -10,6 +10,7 @@ from pteline.device.orders import DevicePrompt, Order
 from pteline.device.qualcomm import explain
 from pteline.device.readings import Reading
 from pteline.errors import LabError
+from pteline.ir.lookahead import LOOKAHEAD_KEYS
 from pteline.lab.adb import last_words
 from pteline.lab.kits import PROGRAMS
 from pteline.lab.rounds import ModelError
@@ -20,6 +21,7 @@ TOKENIZER = "tokenizer.json"
 ANSWER_FILE = "outputs.txt"
 _STATS = b"PyTorchObserver "
 _FAILED_CALL = re.compile(r"^.*(failed in execution|Fail to execute graph|(execute|KernelCall) failed).*", re.MULTILINE)
+_ACCEPTED = re.compile(r"n_accept = (\d+)")
 _LABS_FAULTS = {
     r"CANNOT LINK EXECUTABLE|not executable|Exec format error|Permission denied": "it does not start on this device",
     r"unknown command line flag": "it is from an older ExecuTorch",
@@ -52,17 +54,17 @@ def prompt_content(order: Order, prompt: DevicePrompt) -> bytes:
     return prompt.text.encode()
 
 
-def command(order: Order, model: str, prompt: DevicePrompt, prompt_name: str) -> list[str]:
+def command(order: Order, label: str, model: str, prompt: DevicePrompt, prompt_name: str) -> list[str]:
     flags: dict[str, object] = {"model_path": model, "tokenizer_path": TOKENIZER, "temperature": 0}
     if order.runner.name == STATIC_RUNNER:
-        known = ["decoder_model_version", "eval_mode"]
+        known = ["decoder_model_version", "eval_mode", *LOOKAHEAD_KEYS]
         length = len(prompt.tokens) + order.new_tokens
         flags |= {"tokenized_prompt": prompt_name, "seq_len": length, "output_path": ANSWER_FILE, "shared_buffer": True}
         flags["tokenizer_path"] = "."  # only from a folder does it learn its EOS
     else:
         known = ["num_bos"]
         flags |= {"prompt_file": prompt_name, "max_new_tokens": order.new_tokens, "ignore_eos": True}
-    flags |= {name: value for name, value in order.runner.flags.items() if name in known}
+    flags |= {name: value for name, value in order.flags_of(label).items() if name in known}
     words = (f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items())
     return [f"./{PROGRAMS[order.runner.name]}", *words]
 
@@ -95,6 +97,7 @@ def read_ending(order: Order, prompt: int, prompt_name: str, ending: Ending) -> 
         ttft_ms=stats.prompt_eval_end_ms - stats.inference_start_ms,
         decode_ms=stats.inference_end_ms - stats.prompt_eval_end_ms,
         decoded=stats.generated_tokens,
+        accepted=int(accepted[1]) if (accepted := _ACCEPTED.search(log)) else None,
         form="bytes" if is_static else "printed",
         answer=text.partition(echo)[2].hex(),
     )

@@ -8,6 +8,7 @@ from pteline.cache.step import STAGES, Step
 from pteline.data.rendering import Survey
 from pteline.device.tuning import Setting
 from pteline.errors import DiskFullError
+from pteline.ir.lookahead import Lookahead
 from pteline.model.graphs import parameter_count
 from pteline.pipeline.execution import reference_name
 from pteline.pipeline.peak_memory import check_memory, peak_bytes
@@ -41,6 +42,7 @@ class TargetPlan(Record):
     quantization: str
     max_seq_len: int
     prefill_ar_len: int
+    lookahead: Lookahead | None
     candidates: list[Setting]  # under `prefill_ar_len: auto`, what a device will choose from
     device: str | None
     gates: Gates
@@ -169,6 +171,7 @@ def _target_plan(request: Request, target: Target, reasons: dict[Step, str], job
         quantization=options.quantization,
         max_seq_len=options.context,
         prefill_ar_len=options.chunk,
+        lookahead=options.lookahead,
         candidates=[candidate.setting for candidate in target.candidates],
         device=options.device and str(options.device),
         gates=target.gates,

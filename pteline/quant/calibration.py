@@ -63,7 +63,12 @@ def gather_statistics(
 
 
 def gather_fisher(
-    out: Path, checkpoint: Checkpoint, statistics: Path, seed: int = 0, described: Path | None = None
+    out: Path,
+    checkpoint: Checkpoint,
+    statistics: Path,
+    seed: int = 0,
+    described: Path | None = None,
+    tokens: int = FISHER_TOKENS,
 ) -> None:
     device = repeatable_device()
     model = calibration_model(checkpoint.model(described), device, stored_rows(statistics))
@@ -71,7 +76,7 @@ def gather_fisher(
     schemes, rotates = dict.fromkeys(model.graph.parts, WeightEncoding(bits=8)), can_rotate(model.graph)
     encodings = Encodings(weights=schemes, rotated=rotates, centred=not rotates)
     setup = Setup(encodings, Methods(seed=seed), tensors_on(device, statistics, STATISTICS_FILE))
-    inputs = inputs_of(Windows.read(statistics / WINDOWS_FILE).short(FISHER_TOKENS), device)
+    inputs = inputs_of(Windows.read(statistics / WINDOWS_FILE).short(tokens), device)
     found = measure_fisher(transformed(model, setup), inputs, seed, report_progress, _dtype(model, device))
     # The head meets every kind of text, so the windows of both passes count for it.
     found |= {name: (found[name] + x.cpu()) / 2 for name, x in setup.statistics.items() if name in found}

@@ -10,7 +10,7 @@ from pteline.records import Record
 Effort = Literal["draft", "fast", "default", "best"]
 EFFORTS: tuple[Effort, ...] = ("draft", "fast", "default", "best")
 TOKENS: dict[Effort, int] = {"draft": 2048, "fast": 4096, "default": 16384, "best": 65536}
-FISHER_TOKENS = 2048  # calibrate's backward pass, at any effort but draft
+FISHER_TOKENS, LONG_FISHER_TOKENS = 2048, 8192  # of calibrate's backward pass
 _LEAST_SPAN = 2048  # columns; a Hessian this small costs little
 
 
@@ -36,6 +36,13 @@ def methods_for(effort: Effort, encodings: Encodings, tokens: int | None, seed: 
     return Methods(fisher=effort != "draft", tokens=tokens, seed=seed)
 
 
+def fisher_tokens(effort: Effort, has_size_limit: bool) -> int:
+    """Comparing layers with one another, as a size limit does, takes more text than weighing within one."""
+    if effort == "draft":
+        return FISHER_TOKENS * has_size_limit
+    return LONG_FISHER_TOKENS if effort == "best" or (has_size_limit and effort == "default") else FISHER_TOKENS
+
+
 def hessian_width(part: str, shape: Sequence[int], encodings: Encodings, tokens: int) -> int:
     """Return how many of a linear's columns share a Hessian, if it adds to the residual.
 
@@ -44,7 +51,7 @@ def hessian_width(part: str, shape: Sequence[int], encodings: Encodings, tokens:
     (rows, columns), scheme = shape, encodings.weights[part]
     if encodings.centred or not scheme.group_size or scheme.scale_dtype == "multiple":  # the whole row has a scale
         return columns
-    spans = ceil(columns / max(rows, tokens // 2, _LEAST_SPAN))
+    spans = ceil(columns / max(rows, tokens, _LEAST_SPAN))
     return scheme.group_size * ceil(columns / scheme.group_size / spans)
 
 

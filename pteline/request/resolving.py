@@ -26,7 +26,7 @@ from pteline.model.graphs import graph_of, refused_caches
 from pteline.model.reader import Checkpoint
 from pteline.model.spec import ModelSpec
 from pteline.quant.allocation import Budget, Choices
-from pteline.quant.effort import Effort, Methods, methods_for
+from pteline.quant.effort import Effort, Methods, fisher_tokens, methods_for
 from pteline.quant.encodings import Encodings
 from pteline.quant.recipe import Gates, read_recipe, recipe_path
 from pteline.quant.windows import VALIDATION_TOKENS
@@ -64,7 +64,7 @@ class Target:
     device_gates: DeviceGates
     min_pass_rate: float | None
     media: EncoderPlan | None
-    candidates: list["Target"] = field(default_factory=list)  # under `prefill_ar_len: auto`
+    candidates: list["Target"] = field(default_factory=list)  # where a key is `auto`
     prefix: str = ""  # marks the steps of a file that is not released
     growth: int = 1  # how many times the release's size that file has
 
@@ -81,9 +81,9 @@ class Target:
         return bool(self.encodings.weights)
 
     @property
-    def needs_fisher(self) -> bool:
-        """A size limit chooses by it, at any effort."""
-        return self.needs_statistics and (self.options.effort != "draft" or bool(self.budget.max_bytes))
+    def fisher_tokens(self) -> int:
+        """Return the length of the backward pass that it needs, which may be 0."""
+        return self.needs_statistics * fisher_tokens(self.options.effort, bool(self.budget.max_bytes))
 
     @property
     def is_twin(self) -> bool:
@@ -95,7 +95,9 @@ class Target:
 
     @property
     def setting(self) -> Setting:
-        return Setting(prefill_ar_len=self.options.chunk, num_sharding=len(self.shards))
+        return Setting(
+            prefill_ar_len=self.options.chunk, num_sharding=len(self.shards), lookahead=self.options.lookahead
+        )
 
 
 @dataclass(frozen=True)
@@ -240,7 +242,7 @@ def prepare(config: Config, workspace: Workspace, only: Sequence[str] = ()) -> R
         try:
             targets.append(_resolve_target(name, config, checkpoint, *stores[name]))
             if examples:
-                check_fit(examples, targets[-1].options.context, targets[-1].options.longest_prompt)
+                check_fit(examples, targets[-1].options.usable_context, targets[-1].options.longest_prompt)
             if media:
                 check_room_for(media, checkpoint, tokenizer, targets[-1].options.context)
         except InputError as error:
@@ -306,15 +308,15 @@ def _open_store(config: Config, workspace: Workspace, target: str) -> tuple[Rele
 def _resolve_target(
     name: str, config: Config, checkpoint: Checkpoint, releases: ReleaseStore, stable: Entry | None
 ) -> Target:
-    spec, is_tuned = checkpoint.spec, config.targets[name].prefill_ar_len == "auto"
+    spec, tuned = checkpoint.spec, config.targets[name].tuned_keys
     options = _fit_to_model(config.targets[name], spec).for_model(spec)
     backend = BACKENDS[options.backend]
     runner, device_gates = backend.runner(options, checkpoint), options.over(config.validation)
-    if (spec.medium or runner.name == OWN_RUNNER) and (options.device or is_tuned):
-        key = "prefill_ar_len" if is_tuned else "device"
+    if (spec.medium or runner.name == OWN_RUNNER) and (options.device or tuned):
+        key = tuned[0] if tuned else "device"
         raise InputError(f"{key}: labs and tuning run only the stock runners for text. Remove the key.")
-    options = fit_to_device(options, runner, device_gates, is_tuned)
     backend.check_options(spec, options)
+    options = fit_to_device(options, runner, device_gates, bool(tuned))
     graph, recipe = graph_of(spec), read_recipe(recipe_path(options.quantization))
     try:
         encodings = backend.encodings(recipe, graph, options)
@@ -352,8 +354,13 @@ def _resolve_target(
         min_pass_rate=config.min_pass_rate(name),
         media=encoder,
     )
-    sweep = swept_options(backend, options, spec) if is_tuned else []
-    candidates = [replace(target, options=o, shards=plan_shards(graph, encodings, backend, o)) for o in sweep]
+    sweep = swept_options(backend, options, spec, tuned) if tuned else []
+    candidates = [
+        replace(
+            target, options=o, shards=plan_shards(graph, encodings, backend, o), runner=backend.runner(o, checkpoint)
+        )
+        for o in sweep
+    ]
     return replace(target, candidates=[replace(each, prefix=f"{each.setting.label}-") for each in candidates])
 
 

@@ -1,9 +1,10 @@
 """What ExecuTorch's stock runners for text ask of a .pte."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from pteline.errors import InputError
+from pteline.ir.lookahead import LOOKAHEAD_KEYS, Lookahead
 from pteline.records import Record
 from pteline.runtime.program import Method, ProgramSummary
 
@@ -11,6 +12,7 @@ Positions = Literal["cache_position", "start_pos"]
 
 DECODE_METHOD = "kv_forward"
 PREFILL_METHOD = "prefill_forward"
+LOOKAHEAD_METADATA = {key: f"get_lookahead_{key}" for key in LOOKAHEAD_KEYS}  # the stock runner takes flags instead
 
 PAGED_METHOD = "paged_forward"
 COPY_METHOD = "copy_block"
@@ -34,6 +36,11 @@ def check_room(needed: int, context: int) -> None:
             f"The conversation needs {needed} tokens, but the context holds {context}. "
             "Shorten it, or export with a larger max_seq_len."
         )
+
+
+def lookahead_in(metadata: Callable[[str], object]) -> Lookahead | None:
+    shape = {key: metadata(name) for key, name in LOOKAHEAD_METADATA.items()}
+    return Lookahead(**shape) if all(shape.values()) else None
 
 
 def position_form(declared: Sequence[int]) -> Positions:
@@ -75,6 +82,8 @@ def static_runner_objections(program: ProgramSummary, takes_embeddings: bool = F
         return [f"{DECODE_METHOD} must take tokens and a mask, and return logits and the new keys and values"]
     if len(decode.inputs[0].shape) != 2 + takes_embeddings:
         return [f"{DECODE_METHOD} must take {'embeddings [1, A, E]' if takes_embeddings else 'tokens [1, A]'} first"]
+    if decode.inputs[0].shape[1] > 1 and PREFILL_METHOD not in program.methods:
+        return [f"{DECODE_METHOD} takes several tokens, which only lookahead does, and that needs '{PREFILL_METHOD}'"]
     methods = {name: method for name, method in program.methods.items() if name in (DECODE_METHOD, PREFILL_METHOD)}
     return [
         f"{name} {objection}"
@@ -86,7 +95,7 @@ def static_runner_objections(program: ProgramSummary, takes_embeddings: bool = F
 def _static_method_objections(method: Method, decode: Method, layers: int) -> list[str]:
     """The runner takes every size and type from the decode method."""
     (tokens, mask, *_), (logits, keys, *_) = decode.inputs, decode.outputs
-    length, context = 1 if method is decode else (*method.inputs[0].shape, 0, 0)[1], mask.shape[-1]
+    length, context = (*method.inputs[0].shape, 0, 0)[1], mask.shape[-1]
     _, heads, head_dim, _ = keys.shape
 
     def caches(slots: int) -> list[tuple[str, list[int]]]:

@@ -35,6 +35,7 @@ class Output(Record):
     media_tokens: int = 0  # of the prompt's
     encode_seconds: float = 0.0
     shared_tokens: int = 0  # of the prompt's, which another conversation had in a paged cache
+    accepted_tokens: int = 0  # of the answer's, which lookahead had guessed
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -109,9 +110,11 @@ def generate(
         GrowingAnswer(tokenizer, sampling, session.context - session.position, on_text),
     )
     answer.extend(logits)
+    accepted = session.accepted
     while not answer.stop_reason:
         answer.extend(session.feed(answer.tokens[-1:]))
-    return answer.output(prompt, prefilled - started, time.perf_counter() - prefilled)
+    output = answer.output(prompt, prefilled - started, time.perf_counter() - prefilled)
+    return output.model_copy(update={"accepted_tokens": session.accepted - accepted})
 
 
 def _stop_reason(tokens: list[int], tokenizer: Tokenizer, sampling: Sampling, room: int) -> StopReason | None:

@@ -16,6 +16,7 @@ class PagedModel:
     """As a `Session` it has one conversation. Others can share its pool through `allocator` and `feed_each`."""
 
     encoder: Encoder | None = None
+    accepted = 0
 
     def __init__(self, program: Any) -> None:
         def metadata(name: str) -> int:

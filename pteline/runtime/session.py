@@ -10,7 +10,14 @@ from torch import Tensor
 from pteline.checkpoint.medium import Medium
 from pteline.errors import InputError
 from pteline.ir.torch_operators import with_media
-from pteline.runtime.contracts import DECODE_METHOD, PAGED_METHOD, PREFILL_METHOD, check_room, positions_for
+from pteline.runtime.contracts import (
+    DECODE_METHOD,
+    PAGED_METHOD,
+    PREFILL_METHOD,
+    check_room,
+    lookahead_in,
+    positions_for,
+)
 from pteline.runtime.encoding import DTYPES, Encoder
 from pteline.runtime.hybrid import HybridSession, Method, StaticModel
 from pteline.runtime.kernels import load_kernels
@@ -30,6 +37,7 @@ Lookup = Callable[[Tensor], Tensor]  # from tokens to embeddings
 class Session(Protocol):
     context: int
     encoder: Encoder | None
+    accepted: int  # how many tokens have needed no call, since an earlier one had guessed them
 
     @property
     def position(self) -> int: ...
@@ -48,6 +56,8 @@ class Session(Protocol):
 
 class CachedSession:
     """Drives a method that keeps its own cache, as TextLLMRunner and MultimodalRunner do. A prompt goes in chunks."""
+
+    accepted = 0
 
     def __init__(self, program: Any, method: str, lookup: Lookup | None = None, encoder: Encoder | None = None) -> None:
         self._program = program  # the method's memory belongs to it
@@ -75,14 +85,14 @@ class CachedSession:
 
 
 def open_session(
-    path: Path, kv_updater: str | None = None, use_prefill: bool = True, medium: Medium | None = None
+    path: Path, kv_updater: str | None = None, model_mode: str | None = None, medium: Medium | None = None
 ) -> Session:
     """The first two options are for files with static graphs. `medium` picks among a file's encoders."""
     program = load_program(path)
     if PAGED_METHOD in program.method_names:
         return PagedModel(program)
     if DECODE_METHOD in program.method_names:
-        return HybridSession(static_model(program), UPDATERS[kv_updater or "smart_mask"], use_prefill)
+        return HybridSession(static_model(program), UPDATERS[kv_updater or "smart_mask"], model_mode)
     if {TEXT_DECODER, TOKEN_EMBEDDING, "get_max_seq_len"} <= program.method_names:
         names = [
             name for kind, name in ENCODER_METHODS.items() if name in program.method_names and medium in (None, kind)
@@ -143,6 +153,8 @@ def static_model(program: Any) -> StaticModel:
         takes_window_mask=decode.input_tensor_meta(2).sizes() == mask.sizes(),
         window=_metadata(program, "get_sliding_window"),
         encoder=encoder,
+        decode_length=tokens.sizes()[1],
+        lookahead=lookahead_in(lambda name: _metadata(program, name)),
     )
 
 

@@ -21,15 +21,14 @@ with deferred_imports():
 
 @dataclass(frozen=True)
 class Calibration:
-    statistics: Result | None  # these two only if a target needs them
-    fisher: Result | None
+    statistics: Result | None  # only if a target needs them
+    fisher: dict[int, Result]  # by the tokens of the pass
     described: Result | None  # the graph, of a model that needs a job for it
     media: Result | None
 
     def used_by(self, target: Target) -> "Calibration":
         """What another target needs must not change this one's key."""
-        statistics = self.statistics if target.needs_statistics else None
-        return replace(self, statistics=statistics, fisher=self.fisher if target.needs_fisher else None)
+        return self if target.needs_statistics else replace(self, statistics=None)
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,11 @@ def calibrate(run: Run) -> Calibration:
         step = Step("calibrate", "graph", None, job, memory_bytes=needed, disk_bytes=size, uses_all_cores=True)
         described = run.build(step)
     media = _media(run, request.media.calibration) if request.media else None
-    tokens, statistics, fisher = request.config.calibration.tokens or TOKENS["best"], None, None
+    tokens, statistics, fisher = request.config.calibration.tokens or TOKENS["best"], None, {}
     seed = request.config.calibration.seed
 
     def build(piece: str, job: Job, size: int = 0, **needs: Result | None) -> Result:
-        job, needed = job.with_settings(checkpoint=request.checkpoint), memory.of_calibrating(spec)
+        job, needed = job.with_settings(checkpoint=request.checkpoint), memory.of_calibrating(request)
         needs["described"] = described
         return run.build(
             Step("calibrate", piece, None, job, needs, memory_bytes=needed, disk_bytes=size, uses_all_cores=True)
@@ -60,10 +59,11 @@ def calibrate(run: Run) -> Calibration:
     if any(target.needs_statistics for target in request.buildable):
         job = Job(gather_statistics, {"calibration_text": request.calibration, "tokens": tokens, "seed": seed})
         statistics = build("statistics", job, media=media)
-    if any(target.needs_fisher for target in request.buildable):
+    for length in sorted({target.fisher_tokens for target in request.buildable} - {0}):
         # The backward pass keeps each layer's input on disk.
-        size = 4 * min(tokens, FISHER_TOKENS) * spec.hidden_size * spec.num_hidden_layers
-        fisher = build("fisher", Job(gather_fisher, {"seed": seed}), size, statistics=statistics)
+        size = 4 * min(tokens, length) * spec.hidden_size * spec.num_hidden_layers
+        piece, job = "long-" * (length > FISHER_TOKENS) + "fisher", Job(gather_fisher, {"seed": seed, "tokens": length})
+        fisher[length] = build(piece, job, size, statistics=statistics)
     return Calibration(statistics, fisher, described, media)
 
 

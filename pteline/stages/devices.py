@@ -41,7 +41,8 @@ def choose(run: Run, target: Target, reference: FloatScores, files: list[Lowered
 def chosen(target: Target, choice: Result | None) -> Target:
     """Return the candidate to release. If nothing was timed, that is the nearest to the default."""
     best = choice and choice.artifact and Tuning.read(choice.artifact.folder / TUNING_FILE).best
-    nearest = min(target.candidates, key=lambda other: abs(other.options.chunk - target.options.chunk))
+    chunk, lookahead = target.options.chunk, target.options.lookahead
+    nearest = min(target.candidates, key=lambda c: (abs(c.options.chunk - chunk), c.options.lookahead != lookahead))
     return replace(next((c for c in target.candidates if best and c.setting.label == best.label), nearest), prefix="")
 
 
@@ -63,6 +64,7 @@ def try_on_device(
         "need": need,
         "benchmark": benchmark,
         "labels": list(files),
+        "flags": {candidate.setting.label: candidate.runner.flags for candidate in target.candidates},
     }
     step = Step(
         stage,

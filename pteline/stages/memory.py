@@ -36,9 +36,10 @@ def of_context(request: Request, target: Target) -> int:
     return _in_float(spec, context) + cache * (context > VALIDATION_TOKENS)
 
 
-def of_calibrating(spec: ModelSpec) -> int:
+def of_calibrating(request: Request) -> int:
+    spec, tokens = request.checkpoint.spec, max(FISHER_TOKENS, *(target.fisher_tokens for target in request.targets))
     head = 2 * of_table(spec) + 4 * _LOGIT_ROWS * spec.vocab_size
-    return max(head, 10 * layer_size(spec)) + 12 * FISHER_TOKENS * spec.hidden_size
+    return max(head, 10 * layer_size(spec)) + 12 * tokens * spec.hidden_size
 
 
 def of_quantizing(request: Request, target: Target) -> int:

@@ -32,7 +32,11 @@ def quantize(run: Run, target: Target, calibration: Calibration) -> Quantized:
             "",
             target.name,
             job,
-            {"statistics": calibration.statistics, "fisher": calibration.fisher, "described": calibration.described},
+            {
+                "statistics": calibration.statistics,
+                "fisher": calibration.fisher.get(target.fisher_tokens),
+                "described": calibration.described,
+            },
             memory_bytes=needed,
             disk_bytes=2 * target.file_bytes if target.encodings.weights else target.file_bytes,
             uses_all_cores=True,

@@ -47,7 +47,7 @@ def test_a_command_from_llama_pys_manual_means_this_config():
         ("-m SM8650", "Name the model"),
         ("-m SM8650 --decoder_model stories110m", "Give its weights with --checkpoint"),
         ("-m SM8650 --decoder_model qwen3-06b", "Did you mean 'qwen3-0_6b'?"),
-        ("-m SM8650 --checkpoint checkpoint --model_mode lookahead", "invalid choice: 'lookahead'"),
+        ("-m SM8650 --checkpoint checkpoint --model_mode lookahead --ngram 1", "a whole number from 2 up"),
         ("-m SM8650 --checkpoint checkpoint --use_attention_sink 4,32", "no attention sink. Leave it out"),
         ("-m SM8650 --checkpoint checkpoint --ptq 16a2w", "Did you mean '16a"),
         ("-m SM8650 --checkpoint checkpoint --nope", "unrecognized arguments: --nope"),

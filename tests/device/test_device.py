@@ -11,9 +11,11 @@ from pteline.device.options import DeviceGates
 from pteline.device.orders import DevicePrompt, Offer
 from pteline.device.readings import LabReport, Reading, Trial
 from pteline.device.results import DeviceResults, result_of
+from pteline.device.tables import tuning_table
 from pteline.device.tuning import Setting, choose
 from pteline.errors import InputError
 from pteline.evaluation.device_rung import device_rung, device_warnings
+from pteline.ir.lookahead import Lookahead
 
 PHONE = Offer(lab="one", serial="A1", identity="A1")
 
@@ -93,6 +95,10 @@ def test_the_lowest_median_wins_and_a_failed_candidate_does_not():
         ("npu", ["device={serial: host}", "min_decode_tps=1"], "only emulates the NPU, and min_decode_tps"),
         ("npu", ["prefill_ar_len=auto", "model_mode=kv"], "no prefill graph"),
         ("npu", ["prefill_ar_len=auto", "tune.prefill_ar_len=16,64"], "lengths up to 48"),
+        ("npu", ["ngram=3"], "Set model_mode: lookahead"),
+        ("npu", ["model_mode=lookahead", "gcap=0"], "from 1 up"),
+        ("npu", ["model_mode=lookahead"], "= 64 tokens. It may take 48"),
+        ("npu", ["model_mode=lookahead", "ngram=auto", "tune.ngram=2,3"], "has 65 tokens, and the benchmark needs 72"),
     ],
 )
 def test_what_no_device_can_do_is_refused_before_the_work(project, target, settings, words):
@@ -100,6 +106,17 @@ def test_what_no_device_can_do_is_refused_before_the_work(project, target, setti
         (project.folder / "pteline.yaml").write_text(NPU_CONFIG)
     with pytest.raises(InputError, match=words):
         project.request(*(f"targets.{target}.{setting}" for setting in settings))
+
+
+def test_the_fastest_decode_picks_the_lookahead_and_the_first_token_the_length():
+    slow, fast = Lookahead(ngram=3), Lookahead(ngram=5)
+    figures = {(16, slow): (10, 90), (32, slow): (11, 90), (16, fast): (30, 50), (32, fast): (20, 60)}
+    settings = [Setting(prefill_ar_len=n, num_sharding=1, lookahead=shape) for n, shape in figures]
+    results = [result(reading(ttft_ms=first, decode_ms=rest, accepted=2)) for first, rest in figures.values()]
+    tuning = choose(settings, DeviceResults(results={s.label: r for s, r in zip(settings, results, strict=True)}))
+    assert (tuning.best.prefill_ar_len, tuning.best.lookahead) == (32, fast)
+    assert "fastest with ngram 5, window 8 and gcap 8" in tuning.message
+    assert tuning_table(tuning).rows[3][:5] == ["32", "1", "5", "8", "8"]
 
 
 def test_a_sweep_takes_the_powers_of_two_with_each_shard_count(project):

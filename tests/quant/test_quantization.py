@@ -194,10 +194,10 @@ def test_each_span_of_a_wide_linear_makes_up_for_the_spans_before_it(monkeypatch
     ("shape", "scheme", "tokens", "width"),
     [
         ((576, 1536), GROUPED, 64, 1536),
-        ((2048, 8192), GROUPED, 4096, 2048),
+        ((2048, 8192), GROUPED, 4096, 4096),
         ((2048, 8192), GROUPED, 16384, 8192),
         ((4096, 14336), GROUPED, 2048, 3584),
-        ((1536, 8960), GROUPED, 4096, 1792),
+        ((1536, 8960), GROUPED, 4096, 3008),
         ((2048, 8192), WeightEncoding(bits=8), 4096, 8192),
         ((2048, 8192), WeightEncoding(bits=4, group_size=32, scale_dtype="multiple"), 4096, 8192),
     ],

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pteline.errors import InputError
+from pteline.ir.lookahead import LOOKAHEAD_KEYS, Lookahead
 from pteline.model.reader import read_checkpoint
 from pteline.quant.methods.quarot import rotated, rotation_matrix
 from pteline.runtime.hybrid import HybridSession, StaticModel, attention_mask
@@ -33,7 +34,7 @@ def test_rotation_leaves_the_function_as_it_is_and_spreads_an_outlier(biased):
 def test_hybrid_and_kv_both_give_the_logits_of_transformers(context, updater, biased):
     tokens, model = random_tokens(context), float_npu_model(biased, N, context)
     expected = transformers_logits(biased.folder, tokens)
-    hybrid, kv = HybridSession(model, updater), HybridSession(model, updater, use_prefill=False)
+    hybrid, kv = HybridSession(model, updater), HybridSession(model, updater, "kv")
     for length in [length for length in (1, N - 1, N, N + 1, 3 * N + 2, context) if length <= context]:
         results = []
         for session in (hybrid, kv):
@@ -44,6 +45,25 @@ def test_hybrid_and_kv_both_give_the_logits_of_transformers(context, updater, bi
         assert (results[0] - results[1]).abs().max() < 1e-4
     with pytest.raises(InputError, match=f"context holds {context}"):
         hybrid.feed([0])
+
+
+@pytest.mark.parametrize("updater", UPDATERS.values())
+@pytest.mark.parametrize("shape", [(2, 1, 1), (3, 2, 2), (5, 3, 2)])
+def test_lookahead_writes_what_transformers_writes_in_fewer_calls_until_the_context_is_full(shape, updater, biased):
+    lookahead = Lookahead(**dict(zip(LOOKAHEAD_KEYS, shape, strict=True)))
+    session = HybridSession(float_npu_model(biased, N, 96, lookahead), updater)
+    tokens = random_tokens(11)
+    rows = [session.feed(tokens)]
+    while session.position < session.context:
+        # A second turn, in the middle of whatever was guessed.
+        tokens += (new := [int(rows[-1].argmax()), *[7, 8] * (session.position == 50)])
+        rows += session.feed_all(new)
+    assert (torch.stack(rows) - transformers_logits(biased.folder, tokens)[10:]).abs().max() < 1e-4
+    assert len(tokens) == 97 - lookahead.length and session.accepted > 0
+
+
+def test_the_tree_is_the_one_in_the_stock_runners_source():
+    assert Lookahead(ngram=4, window=3, gcap=2).parents == [-1, 0, 1, 0, 1, 2, 3, 4, 5, 0, 9, 10, 0, 12, 13]
 
 
 @given(st.integers(2, 40), st.sampled_from(list(UPDATERS.values())), st.data())
@@ -86,7 +106,7 @@ def test_every_token_sees_exactly_those_before_it_whatever_the_turns(context, up
 )
 def test_the_mask_is_the_stock_runners(dtype, shown, hidden):
     expected = [[shown, hidden, hidden, shown, hidden], [shown, hidden, hidden, shown, shown]]
-    mask = attention_mask(2, 5, slice(0, 1), dtype)
+    mask = attention_mask([-1, 0], 5, slice(0, 1), dtype)
     assert (mask.dtype, mask.tolist()) == (dtype, [[expected]])
 
 

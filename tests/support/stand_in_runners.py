@@ -48,7 +48,14 @@ def qnn_stops(tokenizer, version):
 
 
 def qnn_llama_runner():
-    settings = {"decoder_model_version": "llama2", "eval_mode": 1, "temperature": 0.0}
+    settings = {
+        "decoder_model_version": "llama2",
+        "eval_mode": 1,
+        "temperature": 0.0,
+        "ngram": 0,
+        "window": 0,
+        "gcap": 0,
+    }
     given = flags("shared_buffer", tokenized_prompt="", output_path="outputs.txt", **settings)
     import torch
 
@@ -69,7 +76,9 @@ def qnn_llama_runner():
         return int((codes / given.temperature).softmax(0).multinomial(1) if given.temperature else codes.argmax())
 
     stamp("model_load_start")
-    session = open_session(Path(given.model_path), use_prefill=given.eval_mode == 1)
+    session = open_session(Path(given.model_path), model_mode=("kv", "hybrid", "lookahead")[given.eval_mode])
+    if shape := session.model.lookahead:  # the real one checks nothing, and answers wrongly or crashes
+        assert (given.eval_mode, given.ngram, given.window, given.gcap) == (2, shape.ngram, shape.window, shape.gcap)
     assert len(prompt) < given.seq_len and len(prompt) <= session.longest_stock_prompt
     stamp("model_load_end", "inference_start")
     try:
@@ -81,6 +90,8 @@ def qnn_llama_runner():
     while session.position < min(given.seq_len, session.context) - 1 and not stops & set(tokens[1:]):
         tokens.append(sample(session.feed(tokens[-1:])))
     stamp("inference_end")
+    if shape:
+        print(f"Lookahead Decoding: n_generated = {len(tokens) - 1} / n_accept = {session.accepted}", file=sys.stderr)
     Path(given.output_path).write_bytes(given.tokenized_prompt.encode() + b"".join(map(tokenizer.piece, tokens)))
     print("PyTorchObserver", json.dumps(stats | {"generated_tokens": len(tokens) - 1}))
 

@@ -9,10 +9,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from pteline.backends.qnn.attention import place
-from pteline.backends.qnn.operators import NpuOperators
-from pteline.backends.qnn.ops import Cache
-from pteline.backends.qnn.simulation import NpuLogits, Simulator, no_rounding
+from pteline.backends.qnn.simulation import NpuLogits, no_rounding
 from pteline.data.samples import text_source
 from pteline.evaluation.logits import GraphLogits
 from pteline.evaluation.metrics import Window
@@ -20,7 +17,6 @@ from pteline.ir.torch_operators import TorchOperators
 from pteline.quant.encodings import CacheNorm, Encodings
 from pteline.quant.methods.quarot import rotated
 from pteline.quant.simulation import QuantizedModel
-from pteline.runtime.hybrid import StaticModel
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -134,7 +130,7 @@ def npu_logits(quantized, tokens, rounding=None):
     return NpuLogits(QuantizedModel(quantized), rounding)(Window([*tokens, 0], 0))
 
 
-def float_npu_model(checkpoint, length, context):
+def float_npu_model(checkpoint, length, context, lookahead=None):
     """The NPU's graphs, in float."""
     spec = checkpoint.spec
     shape = spec.num_key_value_heads, spec.head_dim
@@ -146,21 +142,8 @@ def float_npu_model(checkpoint, length, context):
         {} if spec.attn_logit_softcapping else {"layers.1.attn.k_cache": key_norm, "layers.1.attn.v_cache": value_norm}
     )
     encodings = Encodings(outliers={"layers.0.mlp": [3, 40]}, cache_norms=norms)
-    model, layers = rotated(checkpoint.model()), spec.num_hidden_layers
-    model.encodings, graph = encodings, model.graph
-    operators, scopes = (
-        NpuOperators(ops := Simulator(model, no_rounding), graph),
-        [n.scope for n in graph.with_op("attention")],
-    )
-
-    def method(inputs):
-        tokens, mask, positions, *caches = inputs if len(inputs) > 2 else (*inputs, None)
-        past = dict(zip(scopes, map(Cache, caches[:layers], caches[layers:]), strict=False))
-        placement = place(ops, graph.nodes, tokens.shape[1], context, mask, positions)
-        logits, new = operators.run(graph.blocks, tokens, placement, past)
-        return [logits[0], *(cache.keys for cache in new.values()), *(cache.values for cache in new.values())]
-
-    return StaticModel(method, method, length, context, layers, spec.num_key_value_heads, spec.head_dim)
+    (model := rotated(checkpoint.model())).encodings = encodings
+    return NpuLogits(model, no_rounding).as_static(length, context, lookahead)
 
 
 def kl(expected, actual):

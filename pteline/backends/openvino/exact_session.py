@@ -14,6 +14,7 @@ from pteline.runtime.program import read_flatbuffer
 
 class ExactSession:
     encoder: Encoder | None = None
+    accepted = 0
 
     def __init__(self, path: Path, chunk: int, context: int) -> None:
         self.chunk, self.context, self.position, self.longest_stock_prompt = chunk, context, 0, context - 1

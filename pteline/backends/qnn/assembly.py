@@ -17,8 +17,10 @@ from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY, WINDOW_MASK_R
 from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
 from pteline.checkpoint.tokenizer import TokenSettings
 from pteline.ir.graph import POSITIONS, TOKENS, Graph
+from pteline.ir.lookahead import Lookahead
 from pteline.model.spec import LOGITS, ModelSpec
 from pteline.quant.simulation import QuantizedModel
+from pteline.runtime.contracts import LOOKAHEAD_METADATA
 from pteline.runtime.kernels import load_kernels
 from pteline.runtime.media_contracts import STATIC_EMBEDDINGS, STATIC_ENCODER
 from pteline.store.bundle import MODEL_FILE
@@ -90,6 +92,7 @@ def assemble(
     soc: str,
     max_seq_len: int,
     weight_sharing: bool,
+    lookahead: Lookahead | None = None,
     encoder: Path | None = None,
     lowered_encoder: Path | None = None,
 ) -> None:
@@ -114,6 +117,7 @@ def assemble(
         if logits
         else 32,
         **tokens.as_metadata(),
+        **{LOOKAHEAD_METADATA[key]: value for key, value in lookahead or ()},
     }
     if window := spec.smallest_window(max_seq_len):
         metadata["get_sliding_window"] = window

@@ -70,6 +70,16 @@ class Qnn(Backend[QnnOptions]):
             raise InputError(
                 f"kv_updater: the model's window of {window} tokens needs the cache to stay in place. Use smart_mask."
             )
+        if options.lookahead and spec.medium:
+            raise InputError("model_mode: pteline has lookahead only for text models. Use hybrid.")
+        # A graph cuts its window out of a call's own tokens by their rows, and a tree's rows are not in order.
+        room = min(options.context // 2, spec.smallest_window(options.context) or options.context)
+        if options.lookahead and options.lookahead.length > room:
+            raise InputError(
+                f"model_mode: with {options.lookahead}, a call takes (window + gcap) * (ngram - 1) = "
+                f"{options.lookahead.length} tokens. It may take {room}: half of max_seq_len, and no more than a "
+                "sliding window. Lower one of the three."
+            )
 
     def encodings(self, recipe: Recipe, graph: Graph, options: QnnOptions) -> Encodings:
         if recipe.activations not in _ARITHMETIC:
@@ -152,7 +162,7 @@ class Qnn(Backend[QnnOptions]):
         return Job(lower_encoder, {"soc": options.soc})
 
     def assemble_job(self, options: QnnOptions, checkpoint: Checkpoint) -> Job:
-        return Job(assemble, _settings(options) | {"spec": checkpoint.spec})
+        return Job(assemble, _settings(options) | {"spec": checkpoint.spec, "lookahead": options.lookahead})
 
     def host_twin(self, options: QnnOptions) -> QnnOptions | None:
         return options.model_copy(update={"weight_sharing": False}) if options.shares_weights else None

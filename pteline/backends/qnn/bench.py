@@ -27,8 +27,11 @@ from pteline.model.graphs import parameter_count
 from pteline.process.progress import report_progress
 from pteline.quant.encodings import Encodings
 from pteline.quant.simulation import QuantizedModel
+from pteline.runtime.contracts import lookahead_in
+from pteline.runtime.generation import Sampling, generate
 from pteline.runtime.hybrid import HybridSession
 from pteline.runtime.kernels import load_kernels
+from pteline.runtime.kv_updaters import SmartMask
 from pteline.runtime.media_contracts import STATIC_EMBEDDINGS, runner_objections
 from pteline.runtime.program import ProgramSummary
 from pteline.runtime.session import load_program, open_session, static_model
@@ -46,6 +49,7 @@ _TWIN_NOTE = (
 )
 _OPENING = 128  # the positions at which rounding is measured
 _CACHE_MARGIN_DB = 3.0  # a few entries of the worst layer scatter more than a whole tensor does
+_GUESSING_ANSWERS = 3  # lookahead is measured on an answer this many times as long as the others
 _ANSWERED = 8  # of an answer's tokens about a picture, at least; the last prefill call is filled up with more
 
 
@@ -54,6 +58,7 @@ class EmulatorBench(Bench):
         load_kernels()  # before Qualcomm's libraries; see load_sdk
         super().__init__(exam, files)
         self._runnable, self._kv_updater = (files.twin or files.model) / MODEL_FILE, kv_updater
+        self._lookahead = lookahead_in(self.program.metadata.get)
 
     def simulation(self, rounds: bool = True, rows: Tensor | None = None) -> NpuLogits:
         return NpuLogits(QuantizedModel(self.files.quantized, rows=rows), None if rounds else no_rounding)
@@ -70,7 +75,7 @@ class EmulatorBench(Bench):
         with on_one_core():
             graphs, parameters = static_model(load_program(self._runnable)), parameter_count(self.checkpoint.spec)
             chunk, first = graphs.prefill and graphs.prefill_length, min(len(story.question.tokens), len(fed) // 4)
-            seen = emulate(graphs, plan_calls(len(fed), chunk, parameters, first), fed, supplied)
+            seen = emulate(graphs, plan_calls(len(fed), chunk, parameters, first, graphs.decode_length), fed, supplied)
         del graphs
         windows = {
             kind: exam.whole.window(each.logits.positions(exam.whole.window([0]))) for kind, each in seen.items()
@@ -83,8 +88,9 @@ class EmulatorBench(Bench):
             ran.record(windows[is_prefill], seen[is_prefill].logits(windows[is_prefill]))
         spots = exam.whole.window(ran.positions(windows[False]))
         runs = [FileRun.of(self.files.path, [] if twin else [_EMULATOR])]
+        room = len(fed) + 1 - (self._lookahead.length if self._lookahead else 1)
         answering = partial(simulated_answers, self.simulation(), self.checkpoint.tokenizer())
-        answers = self.sample_answers(answering, [a for a in exam.float_answers.fitting(len(fed) - 1) if a != story])
+        answers = self.sample_answers(answering, [a for a in exam.float_answers.fitting(room - 1) if a != story], room)
         return Findings(
             simulated_text=exam.text,
             ran=ran,
@@ -96,6 +102,7 @@ class EmulatorBench(Bench):
             notes=[
                 _EMULATOR_NOTE,
                 *[_TWIN_NOTE] * bool(twin),
+                *self._lookahead_notes(room),
                 *FileTraffic.read(self.files.model / TRAFFIC_FILE).notes(),
             ],
         )
@@ -117,6 +124,22 @@ class EmulatorBench(Bench):
         excess = excess_of(emulated, compare(exam.expected, simulated, [answered]))
         answers = self._greedy_start(sample.label, ran, fed, sample.prompt, sample.float_answer)
         return MediaFindings(rows, compare(exam.expected, simulated, exam.windows), checks, answers, excess)
+
+    def _lookahead_notes(self, room: int) -> list[str]:
+        """One long answer says more than several short ones, since the guesses come from the answer so far."""
+        if not self._lookahead or not (fitting := self.exam.float_answers.fitting(room - 2)):
+            return []
+        question, count = fitting[-1].question, _GUESSING_ANSWERS * self.exam.float_answers.most_tokens
+        context = min(room, len(question.tokens) + count) + self._lookahead.length - 1
+        graphs = self.simulation().as_static(len(question.tokens), context, self._lookahead)
+        sampling = Sampling(max_new_tokens=count)
+        output = generate(HybridSession(graphs, SmartMask), self.checkpoint.tokenizer(), question.tokens, sampling)
+        calls = (decoded := len(output.tokens) - 1) - output.accepted_tokens
+        return [
+            f"Lookahead, with {self._lookahead}, took {decoded / max(calls, 1):.2f} tokens a call in the simulation: "
+            f'{decoded} in {calls} calls, answering "{question.label}". A call has {self._lookahead.length} rows, so '
+            "only a device can tell whether that is faster than model_mode: hybrid."
+        ]
 
     def _simulate(self) -> tuple[SuppliedCache, float, float]:
         """Return the whole context's cache, how far rounding moves the logits in KL, and the worst cache's SQNR."""

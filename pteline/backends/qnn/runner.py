@@ -19,6 +19,7 @@ _VERSION_STOPS = {
     "glm": "<|user|>",
 }
 _CHATML_VERSIONS = {"qwen2": "qwen3", "qwen3": "qwen3", "smollm3": "smollm3"}
+_EVAL_MODES = {"kv": "0", "hybrid": "1", "lookahead": "2"}
 _SHARED_BUFFER = "--shared_buffer is for Android. Leave it out on the emulator, where it crashes."
 
 
@@ -38,13 +39,19 @@ def static_runner(options: QnnOptions, spec: ModelSpec, frontend: Frontend) -> R
             "the runner's template and not the model's. --seq_len counts prompt and answer, which goes to outputs.txt."
         )
         notes = [note, own_prompts, _SHARED_BUFFER]
-    mode, paths = str(int(options.has_prefill)), " ".join(f"--{role}_path model.pte" for role in files)
+        if options.lookahead:
+            notes.append(
+                "Keep --eval_mode 2 and its three numbers, which the runner does not check. It may write "
+                f"{options.lookahead.ngram - 1} tokens past --seq_len, and stops after {options.usable_context} in all."
+            )
+    mode = {"eval_mode": _EVAL_MODES[options.model_mode]} | {key: str(n) for key, n in options.lookahead or ()}
+    paths, modes = " ".join(f"--{role}_path model.pte" for role in files), (f"--{k} {v}" for k, v in mode.items())
     return Runner(
         name=name,
         release="1.5",
         command=f"./{name} --decoder_model_version {version} {paths} --tokenizer_path . --seq_len {length} "
-        f"--eval_mode {mode} --temperature 0 --shared_buffer {prompt}",
-        flags={"decoder_model_version": version, "eval_mode": mode},
+        f"{' '.join(modes)} --temperature 0 --shared_buffer {prompt}",
+        flags={"decoder_model_version": version, **mode},
         soc=options.soc,
         architecture=options.chip.architecture,
         prompt_tokens=tokens,

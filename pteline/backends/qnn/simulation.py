@@ -14,13 +14,14 @@ from pteline.evaluation.logits import Logits
 from pteline.ir.devices import CPU, best_device, on_device
 from pteline.ir.graph import Block
 from pteline.ir.interpreter import value_of
+from pteline.ir.lookahead import Lookahead
 from pteline.ir.passes import from_embeddings
 from pteline.ir.streaming import OnBlock, inputs_of
 from pteline.ir.torch_operators import TorchOperators
 from pteline.model.spec import EMBEDDING
 from pteline.quant.encodings import CacheNorm, Encodings
 from pteline.quant.simulation import QuantizedModel
-from pteline.runtime.hybrid import HIDDEN
+from pteline.runtime.hybrid import HIDDEN, StaticModel
 
 OnCache = Callable[[list[int], str, Cache[Tensor]], None]  # takes a text, and an attention's scope and cache for it
 Rounding = Callable[[str, Tensor], Tensor]
@@ -169,6 +170,28 @@ class NpuLogits(Logits):
 
     def forget(self) -> None:
         self._ops.plain.forget()
+
+    def as_static(self, chunk: int, context: int, lookahead: Lookahead | None = None) -> StaticModel:
+        """Return graphs that the host runtime drives as it does a file's. Their masks and caches are floats."""
+        graph = self._operators.graph
+        layers = graph.with_op("attention")
+
+        @torch.no_grad()
+        def method(inputs: list[Tensor]) -> list[Tensor]:
+            x, mask, *rest = (each.to(self._device) for each in inputs)
+            positions, caches = rest[0].cpu() if rest else None, rest[1:]
+            past = dict(zip((n.scope for n in layers), map(Cache, caches, caches[len(layers) :]), strict=False))
+            placement = place(self._ops, graph.nodes, x.shape[1], context, self._ops.convert(MASK, mask), positions)
+            made = list[Cache[Tensor]]()
+            for block in graph.blocks:
+                x, new = self._operators.run([block], x, placement, past)
+                made += new.values()
+                self.forget()
+            return [each.cpu() for each in (x[0], *(cache.keys for cache in made), *(cache.values for cache in made))]
+
+        shape, length = layers[0].attention, lookahead.length if lookahead else 1
+        sizes = (chunk, context, len(layers), shape.kv_heads, shape.key_size)
+        return StaticModel(method, method, *sizes, decode_length=length, lookahead=lookahead)
 
     def _run_in_chunks(self, layer: Block, x: Tensor, text: list[int], past: dict[str, Cache[Tensor]]) -> Tensor:
         results, start = [], next((cache.keys.shape[3] for cache in past.values()), 0)

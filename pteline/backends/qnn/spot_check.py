@@ -45,19 +45,28 @@ class EmulatorCall:
         return _ROWS_A_DECODE + len(self.positions)
 
 
-def plan_calls(context: int, chunk: int | None, parameters: int, first_decoded: int) -> list[EmulatorCall]:
+def plan_calls(
+    context: int, chunk: int | None, parameters: int, first_decoded: int, decode_length: int = 1
+) -> list[EmulatorCall]:
     """Return calls of both methods at both ends of the context. `chunk` is None if there is no prefill graph."""
     count = (4 if parameters >= _LARGE else 6 if parameters >= _SMALL else 12) * (1 if chunk else 2)
     prefill = _prefill_calls(context, chunk, parameters) if chunk else []
     last = range(context)[-count:]
     reached = min(last.start, prefill[-1].positions[-1] + 1 if prefill else context)
-    others = {*range(first_decoded if chunk else 0, context)[:count], *range(reached)[-count:]} - {*last}
+    others = (range(first_decoded if chunk else 0, context)[:count], range(reached)[-count:])
+
+    def decoding(*stretches: range) -> list[EmulatorCall]:
+        starts = {min(start, context - decode_length) for each in stretches for start in each[::decode_length]}
+        return [_decode_call(start, decode_length, context) for start in sorted(starts)]
+
     # Short calls go first, so that the time left is known early.
-    return [*map(_decode_call, last), *prefill, *map(_decode_call, sorted(others))]
+    return list(dict.fromkeys([*decoding(last), *prefill, *decoding(*others)]))
 
 
-def _decode_call(position: int) -> EmulatorCall:
-    return EmulatorCall(False, (range(position, position + 1),))
+def _decode_call(start: int, length: int, context: int) -> EmulatorCall:
+    """Where the past has room, it has two branches, so that its mask is a tree as in lookahead."""
+    fork = min(start + length // 2, context - length)
+    return EmulatorCall(False, tuple(filter(None, (range(start, fork), range(fork, start + length)))))
 
 
 def _prefill_calls(context: int, chunk: int, parameters: int) -> list[EmulatorCall]:
@@ -141,7 +150,7 @@ def emulate(
 
 
 def _run(model: StaticModel, call: EmulatorCall, tokens: list[int], cache: SuppliedCache) -> tuple[Tensor, list[Array]]:
-    length = model.prefill_length if call.is_prefill else 1
+    length = model.length(call.is_prefill)
     width, padding = model.context - length, [0] * (length - len(call.positions))
     visible, row = numpy.eye(length, model.context, width, bool), 0
     for stretch in call.stretches:

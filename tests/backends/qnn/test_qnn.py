@@ -121,13 +121,13 @@ def test_a_size_limit_mixes_precisions_and_is_kept(npu):
 
 def test_hybrid_and_kv_agree_on_the_emulator_with_either_updater(npu):
     graphs = graphs_of(npu)
-    expected = HybridSession(graphs, SmartMask, use_prefill=False).feed_all(TOKENS[: 3 * N + 3])
+    expected = HybridSession(graphs, SmartMask, "kv").feed_all(TOKENS[: 3 * N + 3])
     for updater in UPDATERS.values():
         for length in (1, N - 1, N, N + 1, 3 * N + 2):
             session = HybridSession(graphs, updater)
             assert sqnr_db(expected[:length], session.feed_all(TOKENS[:length])) >= 30
             assert sqnr_db(expected[length], session.feed([TOKENS[length]])) >= 30
-    assert sqnr_db(expected[:20], HybridSession(graphs, UPDATERS["shift_pointer"], False).feed_all(TOKENS[:20])) >= 30
+    assert sqnr_db(expected[:20], HybridSession(graphs, UPDATERS["shift_pointer"], "kv").feed_all(TOKENS[:20])) >= 30
 
 
 @pytest.mark.parametrize(
