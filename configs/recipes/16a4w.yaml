@@ -5,7 +5,7 @@ kv_bits: 8
 weights:
   - match: "*"
     bits: 4
-  - match: embedding
+  - match: "*embedding"
     bits: 8
   - match: head
     bits: 8

@@ -6,7 +6,7 @@ weights:
   - match: "*"
     bits: 4
     group_size: 32
-  - match: embedding
+  - match: "*embedding"
     bits: 8
   - match: head
     bits: 8

@@ -26,6 +26,11 @@ with deferred_imports():
 Options = TypeVar("Options", bound=TargetOptions)
 
 CAPPED_ATTENTION = "attention with a soft cap"  # counts as an operator of its own
+_IN_WORDS = {
+    "media": "an encoder",
+    CAPPED_ATTENTION: "a soft cap on its scores",
+    "delay": "a convolution over its tokens",
+}
 _MIX = WeightEncoding(bits=8)
 
 
@@ -64,7 +69,7 @@ class Backend(Generic[Options]):
         for node in (node for graph in filter(None, (graph_of(spec), media_graph_of(spec))) for node in graph.nodes):
             operator = CAPPED_ATTENTION if node.op == "attention" and node.attention.cap else node.op
             if not self.maps(operator):
-                what = {"media": "an encoder", CAPPED_ATTENTION: "a soft cap on its scores"}.get(operator, operator)
+                what = _IN_WORDS.get(operator, operator)
                 raise InputError(f"backend: pteline has no {self.title} graph for a model with {what}. Use xnnpack.")
         if (kind := options.attention or "fixed") not in self.caches:
             raise InputError(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, export
 
 from pteline.backends.modules import GraphModule
+from pteline.backends.states import DeltaRule, History, Opening
 from pteline.ir.graph import POSITIONS, AttentionShape, Node
 from pteline.runtime.contracts import Positions
 
@@ -22,7 +23,7 @@ class CachedAttention(nn.Module):
         self.v_cache = nn.Buffer(torch.empty(1, slots, layer.kv_heads, layer.value_size))
         self.layer, self.slots = layer, slots
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, start: int, ring: tuple[Tensor, Tensor] | None) -> Tensor:
+    def write(self, k: Tensor, v: Tensor, start: int, ring: tuple[Tensor, Tensor] | None) -> None:
         # Either way, a write past the context is refused. That is the only guard that the stock runner has, since it
         # takes a chunk shorter than the context to mean that every layer has a ring.
         for new, stored in ((k, self.k_cache), (v, self.v_cache)):
@@ -30,6 +31,8 @@ class CachedAttention(nn.Module):
                 torch.ops.llama.update_cache_with_indices(new, stored, 0, ring[0])
             else:
                 torch.ops.llama.update_cache(new, stored, start)
+
+    def forward(self, q: Tensor, start: int, ring: tuple[Tensor, Tensor] | None) -> Tensor:
         return torch.ops.llama.custom_sdpa(q, self.k_cache, self.v_cache, start, ring and ring[1], 0.0, not ring)
 
 
@@ -50,23 +53,42 @@ class CachedDecoder(nn.Module):
         self.body, self.context, self.chunk, self.form = body, context, chunk, form
         (self.input,) = (node for node in body.with_op("input") if node.name != POSITIONS)
         self.layers = {node.name: node.attention.within(context) for node in body.with_op("attention")}
-        self.attentions: Any = nn.ModuleList(
-            CachedAttention(layer, layer.slots(context, chunk)) for layer in self.layers.values()
-        )
+        # Caches go by their keys' node, since several layers may read one, and so do the histories of values.
+        caches = {node.inputs[1]: self.layers[node.name] for node in body.with_op("attention")}
+        delays, shapes = body.with_op("delay"), {node.name: node.shape for node in body.nodes}
+        holders = {
+            **{name: CachedAttention(layer, layer.slots(context, chunk)) for name, layer in caches.items()},
+            **{name: History([n for n in delays if n.inputs[0] == name]) for name in (n.inputs[0] for n in delays)},
+            **{node.name: DeltaRule(node, shapes[node.inputs[1]][-1]) for node in body.with_op("delta_rule")},
+        }
+        self.holders: Any = nn.ModuleList(holders.values())
+        self._places = {name: place for place, name in enumerate(holders)}
 
     def forward(self, x: Tensor, position: Tensor) -> Tensor:
-        start = position[0].item()
+        start, opening, written = position[0].item(), cache(lambda: Opening(position)), dict[str, Any]()
         positions = torch.arange(x.shape[1]) + position if self.form == "start_pos" else position
         ring_for = cache(lambda slots, window: window and _ring(positions, self.context, slots, window))
 
-        def attend(node: Node, *qkv: Tensor) -> Tensor:
-            attention = self.attentions[list(self.layers).index(node.name)]
-            return attention(*qkv, start, ring_for(attention.slots, attention.layer.window))
+        def attend(node: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            attention = self.holders[self._places[name := node.inputs[1]]]
+            ring = ring_for(attention.slots, attention.layer.window)
+            if name not in written:
+                written[name] = attention.write(k, v, start, ring)
+            return attention(q, start, ring)
+
+        def delay(node: Node, x: Tensor) -> Tensor:
+            if (name := node.inputs[0]) not in written:
+                written[name] = self.holders[self._places[name]](x, opening())
+            return written[name][node.settings["steps"]]
+
+        def delta_rule(node: Node, *inputs: Tensor) -> Tensor:
+            return self.holders[self._places[node.name]](opening(), *inputs)
 
         def last(node: Node, x: Tensor) -> Tensor:
             return x.select(node.token_axis, -1).unsqueeze(node.token_axis)
 
-        return self.body({self.input.name: x, POSITIONS: positions}, attention=attend, last=last)[0].view(1, -1)
+        given = {self.input.name: x, POSITIONS: positions}
+        return self.body(given, attention=attend, delay=delay, delta_rule=delta_rule, last=last)[0].view(1, -1)
 
     def exported(self) -> ExportedProgram:
         takes_all, length = self.form == "cache_position", token_count(self.chunk)

@@ -26,7 +26,8 @@ _DERIVED = ("rotary_emb.inv_freq", "rope.freqs")
 _UNUSED = (f"{TOWER}embeddings.position_ids", f"{TOWER}head.")
 # Heads that only training or speculative decoding reads, such as the value head of PPO.
 SPARE_HEAD = re.compile(r"(?!lm_head\.)(\w+_heads?|critic|mtp)\.")
-DECODER = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
+_IN_DECODER = r"(embed_tokens\w*|per_layer_\w+|layers|(embedding_)?norm)\."
+DECODER = re.compile(rf"model\.{_IN_DECODER}|lm_head\.")
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,16 @@ def unwrapped(name: str) -> str:
     return _WRAPPING.sub("", name)
 
 
-def find_tensors(weights: Path, renames: bool = True) -> dict[str, FoundTensor]:
+def find_tensors(weights: Path, renames: bool = True, only_decoder: bool = False) -> dict[str, FoundTensor]:
     """`weights` is a file of tensors in the layout of transformers, or the index of several."""
     found: dict[str, FoundTensor] = {}
     for path in _shards(weights) if weights.name.endswith(".index.json") else [weights]:
         for stored_name, entry in entries_in(path).items():
             # A model that was saved without its head lacks the prefix.
-            name = re.sub(r"^(?=(embed_tokens|layers|norm)\.)", "model.", shared_name(unwrapped(stored_name)))
+            name = re.sub(rf"^(?={_IN_DECODER})", "model.", shared_name(unwrapped(stored_name)))
             name = name if renames else unwrapped(stored_name)
+            if only_decoder and not DECODER.match(name):
+                continue
             if name in found and not found[name].pieces[0].equals(entry):
                 raise InputError(f"{path} and {found[name].pieces[0].path} differ on {name}. Save the model again.")
             found[name] = FoundTensor((entry,))

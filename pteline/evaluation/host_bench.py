@@ -17,7 +17,7 @@ from pteline.evaluation.metrics import Window, difference, session_logits
 from pteline.evaluation.paged_checks import alone_and_batched
 from pteline.evaluation.parity import Parity
 from pteline.evaluation.stock_check import runner_check, text_runner_check
-from pteline.model.graphs import parameter_count
+from pteline.model.graphs import graph_of, parameter_count
 from pteline.process.progress import report_progress
 from pteline.quant.media_tensors import FIRST_SOUND, media_tensor
 from pteline.runtime.generation import Sampling, generate
@@ -57,6 +57,7 @@ class HostBench(Bench):
         simulated = text[: _WINDOWS_IF_LARGE if parameter_count(self.checkpoint.spec) > _LARGE else None]
         held, (opening, ending) = simulated[:_PARITY_WINDOWS], map(exam.whole.window, probe_positions(exam.context))
         self.simulated.prepare([*simulated, ending], lambda done, total: report_progress(done, 3 * total))
+        fresh = self._first_logits() if graph_of(self.checkpoint.spec).has_state else None
         for window in (*held, ending):
             ran.record(window, session_logits(self.session, window))
 
@@ -83,6 +84,10 @@ class HostBench(Bench):
             check("decode_parity", "decode at the end of the context", [last], at_end[1::2]),
             self._delegation(),
         ]
+        if fresh is not None:
+            error = float((self._first_logits() - fresh).abs().max())
+            what = "the largest difference of a later conversation's first logits from a fresh runner's"
+            checks.append(at_most("state_reset", what, error, MAX_LOGIT_ERROR, "logits", "lower"))
         self.simulated.forget()  # a stock runner is about to load the file again
         self.unrounded.forget()
         ran_on = ["ExecuTorch's runtime on the host"]
@@ -121,6 +126,11 @@ class HostBench(Bench):
         shown = exam.stored.windows[:_SHOWN_ANSWERS]
         answers = [self._answer(each.label, each.prompt, each.float_answer, exam.stored.most_tokens) for each in shown]
         return MediaFindings(rows, score, checks, answers)
+
+    def _first_logits(self) -> Tensor:
+        """A state that was left over shows most in the first tokens, where parity looks least."""
+        self.session.reset()
+        return self.session.feed(self.exam.whole.tokens[:2])
 
     def _batch_parity(self, parity: Parity, model: PagedModel) -> Check:
         windows, alone, batched = alone_and_batched(model, [window.tokens for window in self.exam.text])

@@ -1,16 +1,18 @@
-"""A model as blocks of nodes. Only attention mixes tokens. Needs no torch."""
+"""A model as blocks of nodes. Needs no torch."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pteline.records import Record, Stored
+from pteline.records import Record, Stored, UnlessNone
 
 GRAPH_FILE = "graph.json"
 TOKENS, POSITIONS = "tokens", "positions"  # a decoder's inputs, [1, tokens] and [tokens]
 MEDIA = "media"  # an encoder's input, and the rows that it gave: a negative token n stands for row ~n
+STATEFUL = ("delay", "delta_rule")
+MIXERS = ("attention", *STATEFUL)  # no other operator mixes tokens
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,19 @@ class Part:
         return prod(self.shape)
 
 
+class Excerpt(Record):
+    """Where a part lies in a tensor of transformers that has this shape, and what it is multiplied by."""
+
+    shape: tuple[int, ...]
+    view: tuple[int, ...] | None = None  # the axes that `spans` cuts, if they are not those of `shape`
+    spans: tuple[tuple[int, int], ...]
+    factor: float = 1.0
+
+
 class Rope(Record):
     """Rotary position settings, under Hugging Face's names."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"]
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"]
     rope_theta: float
     rotary_dim: int
     factor: float
@@ -77,7 +88,8 @@ class Node(Record):
     dtype: str = "float32"
     settings: dict[str, Any] = {}
     part: Part | None = None
-    source: str | None = None  # the module of transformers that holds the part
+    source: str | None = None  # the module of transformers that holds the part; of a constant, its tensor
+    excerpt: Annotated[Excerpt | None, UnlessNone] = None
 
     @cached_property
     def attention(self) -> AttentionShape:
@@ -156,6 +168,16 @@ class Graph(Stored):
 
     def with_op(self, op: str) -> list[Node]:
         return [node for node in self.nodes if node.op == op]
+
+    @cached_property
+    def cache_owners(self) -> dict[str, Node]:
+        """Return, for each attention by name, the first that reads the same keys. That one keeps the cache."""
+        first = {node.inputs[1]: node for node in self.with_op("attention")[::-1]}
+        return {node.name: first[node.inputs[1]] for node in self.with_op("attention")}
+
+    @property
+    def has_state(self) -> bool:
+        return any(node.op in STATEFUL for node in self.nodes)
 
     def carried_into(self, index: int) -> list[str]:
         """Return the values of earlier blocks that this block or a later one reads. Past the last, the result."""

@@ -1,16 +1,19 @@
 """Rewriting a graph for a runner. Needs no torch."""
 
-from pteline.ir.graph import Graph, Node
+from pteline.ir.graph import STATEFUL, Graph, Node
 from pteline.ir.interpreter import needed
 
 
 def for_last_tokens(graph: Graph) -> Graph:
-    """Return a graph in which only the tokens whose logits are wanted go on after the last attention.
+    """Return a graph in which only the tokens whose logits are wanted go on after the last node that mixes them.
 
     The backend maps the `last` nodes that pick them.
     """
     nodes, picked = graph.nodes, set[str]()
-    if not (final := next((node for node in nodes[::-1] if node.op == "attention" and node.attention.is_causal), None)):
+    mixers = (
+        node for node in nodes[::-1] if node.op in STATEFUL or (node.op == "attention" and node.attention.is_causal)
+    )
+    if not (final := next(mixers, None)):
         return graph
     earlier = {node.name: node for node in nodes[: nodes.index(final) + 1]}
 

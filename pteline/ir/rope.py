@@ -22,7 +22,7 @@ def _turning(rope: Rope) -> Tensor:
     if rope.rope_type == "longrope":
         return 1.0 / (torch.tensor(rope.short_factor) * periods)
     plain = 1.0 / periods
-    if rope.rope_type in ("default", "linear"):
+    if rope.rope_type in ("default", "linear", "proportional"):
         return plain if rope.rope_type == "default" else plain / rope.factor
     # Channels that turn many times within the trained context stay as they are; slow ones are stretched.
     if rope.rope_type == "llama3":

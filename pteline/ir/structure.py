@@ -19,7 +19,7 @@ class Writer:
 class Residual:
     """Every part that touches the residual, by name."""
 
-    readers: dict[str, str] = field(default_factory=dict)  # each linear, with the norm before it
+    readers: dict[str, str] = field(default_factory=dict)  # each linear, with any norm before it
     writers: set[str] = field(default_factory=set)
     tables: set[str] = field(default_factory=set)  # whose rows are the first residual
     is_normed: bool = False  # norms scale each channel of what is added
@@ -60,7 +60,7 @@ class Structure:
                     self.writers[linear.name] = Writer(residual, total.name, linear is not last)
 
     def residual(self) -> Residual | None:
-        """Return the residual if only linears write it, and only linears read it, through an RMS norm."""
+        """Return the residual if only linears write it, and only linears read it, through an RMS norm or bare."""
         start, found = self.before(self.graph.blocks[0].result, "media"), Residual()
         if start.op not in ("embedding", "linear") or self.graph.is_rotated:
             return None
@@ -69,20 +69,29 @@ class Structure:
         found.is_normed = any(writer.is_normed for writer in self.writers.values())
         totals = {writer.total for writer in self.writers.values()}
         for user in (user for name in self._residuals for user in self._users[name] if user.name not in totals):
-            linears = self._users[user.name]
-            if user.op != "rms_norm" or any(linear.op != "linear" for linear in linears):
+            if user.op == "mul" and user.name in self._residuals and self._nodes[user.inputs[1]].shape == [1]:
+                continue  # one factor for all channels
+            norm, linears = ("", [user]) if user.op == "linear" else (user.part_name, self._users[user.name])
+            if user.op not in ("rms_norm", "linear") or any(linear.op != "linear" for linear in linears):
                 return None
-            found.readers |= {linear.part_name: user.part_name for linear in linears}
+            found.readers |= {linear.part_name: norm for linear in linears}
         return found if found.readers else None
 
     def values_and_outputs(self) -> list[tuple[str, str, int]]:
         """Return the parts that give and take each attention's values, and the size of a head's."""
-        found = ((self.before(n.inputs[2]), self.after(n), n) for n in self.graph.with_op("attention"))
-        return [
-            (values.part_name, output.part_name, node.attention.value_size)
-            for values, output, node in found
-            if values.op == "linear" and self.after(values) is node and output and output.op == "linear"
-        ]
+        found = []
+        for name in dict.fromkeys(node.inputs[2] for node in self.graph.with_op("attention")):
+            values, readers = self.before(name), self._users[name]
+            if values.op == "rms_norm" and not values.part:  # a rotation leaves a head's length alone
+                values, is_alone = self.before(values.inputs[0]), self.after(self.before(values.inputs[0])) is values
+            else:
+                is_alone = self.after(values) is readers[0]
+            outputs = [self.after(node) if node.op == "attention" else None for node in readers]
+            if values.op == "linear" and is_alone and all(each and each.op == "linear" for each in outputs):
+                found += [
+                    (values.part_name, each.part_name, readers[0].attention.value_size) for each in outputs if each
+                ]
+        return found
 
     def queries_and_keys(self) -> dict[str, int]:
         """Return the parts that give them, each with the size of a head."""

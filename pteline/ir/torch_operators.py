@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from pteline.ir.graph import MEDIA, AttentionShape, Node
 from pteline.ir.model import Model
+from pteline.ir.recurrence import delay, delta_rule
 from pteline.ir.rope import angles, rotate_half
 
 _QUERIES_AT_ONCE = 512  # so that a mask grows with the context, not with its square
@@ -84,6 +85,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(x * 1.702),
+    "delay": delay,
+    "delta_rule": delta_rule,
     "angles": angles,
     "rope": lambda x, cos, sin: x * cos + rotate_half(x) * sin,
 }

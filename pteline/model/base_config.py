@@ -35,6 +35,10 @@ class BaseConfig(BaseModel):
     def window_of(self, layer: int) -> int | None:
         return None
 
+    def heads_of(self, layer: int) -> dict[str, Any]:
+        """The fields of the layer's `Attention` beside its window and its RoPE."""
+        return {}
+
     def rope_of(self, layer: int) -> dict[str, Any] | None:
         """In the layout of `rope_parameters`. None if the layer has no RoPE."""
         rope = {"rope_theta": self.rope_theta or self.default_theta} | (self.rope_scaling or self.rope_parameters or {})

@@ -68,7 +68,7 @@ def spec_of(content: dict[str, Any], path: Path) -> ModelSpec:
         return _decoder_of(content, path)
     text, encoder = split_config(content, path)
     spec = _decoder_of(text, path)
-    if spec.embedding_multiplier != 1 or spec.post_norms:
+    if spec.embedding_multiplier != 1 or spec.post_norms or spec.layer_types:
         raise InputError(f"{path}: pteline cannot put an encoder before {spec.model_type}. Use another decoder.")
     return spec.model_copy(update={"encoder": encoder})
 
@@ -81,18 +81,25 @@ def _decoder_of(content: dict[str, Any], path: Path) -> ModelSpec:
         raise refuse(path, describe_problems(error, family)) from None
     heads, layers = config.num_attention_heads, range(config.num_hidden_layers)
     head_dim, key_heads = config.head_dim or config.hidden_size // heads, config.num_key_value_heads or heads
-    if heads % key_heads:
-        raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads. Restore the file.")
     try:
-        ropes = [read_rope(given, config, head_dim) if (given := config.rope_of(n)) else None for n in layers]
-        attention = [Attention(rope=ropes[n], window=config.window_of(n)) for n in layers]
+        attention, traits = [_attention_of(config, n, head_dim) for n in layers], config.traits()
     except ValidationError as error:
         raise refuse(path, describe_problems(error, RopeConfig, ["rope_parameters"])) from None
     except (ValueError, TypeError) as error:
         raise InputError(f"{path}: {error}") from None
+    if any(heads % (layer.num_key_value_heads or key_heads) for layer in attention):
+        raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads. Restore the file.")
+    if all(kinds[0] != "attention" for kinds in traits.get("layer_types") or [["attention"]]):
+        raise InputError(f"{path}: no layer has attention, and the runners need a cache. Use a model that has one.")
     shape = config.model_dump(include=set(BaseConfig.model_fields))
     derived = {"num_key_value_heads": key_heads, "head_dim": head_dim, "attention": attention}
-    return ModelSpec.model_validate({"model_type": content["model_type"]} | shape | derived | config.traits())
+    return ModelSpec.model_validate({"model_type": content["model_type"]} | shape | derived | traits)
+
+
+def _attention_of(config: BaseConfig, layer: int, head_dim: int) -> Attention:
+    given, heads = config.rope_of(layer), config.heads_of(layer)
+    rope = read_rope(given, config, heads.get("head_dim") or head_dim) if given else None
+    return Attention(rope=rope, window=config.window_of(layer), **heads)
 
 
 def _family_of(content: dict[str, Any], path: Path) -> type[BaseConfig]:

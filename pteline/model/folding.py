@@ -17,12 +17,14 @@ class FoldedWeights:
 
     def __getitem__(self, name: str) -> Tensor:
         spec, place, part = self._spec, self._places[name], name.rpartition(".")[0]
-        kind, tensor = part.rpartition(".")[2], self._theirs[place.name]
-        if spec.fused_projections:
-            tensor = tensor[place.rows].clone()
+        kind, tensor, excerpt = part.rpartition(".")[2], self._theirs[place.name], place.excerpt
+        if excerpt.shape != place.shape:
+            cut = tensor.view(excerpt.view or excerpt.shape)[tuple(slice(*span) for span in excerpt.spans)]
+            tensor = cut.reshape(place.shape).clone(memory_format=torch.contiguous_format)
+        tensor = _times(tensor, excerpt.factor)
         if spec.norm_offset and kind.endswith("norm"):
             tensor = tensor.float() + spec.norm_offset
-        if kind in ("q_proj", "k_proj", "q_norm", "k_norm"):
+        if part.endswith(("attn.q_proj", "attn.k_proj", "attn.q_norm", "attn.k_norm")):
             return self._for_scores(tensor, kind, int(part.split(".")[1]))
         writers = ("post_norm",) if spec.post_norms else ("o_proj", "down_proj")
         if kind in writers:
@@ -35,7 +37,8 @@ class FoldedWeights:
     def _for_scores(self, tensor: Tensor, kind: str, layer: int) -> Tensor:
         """Our attention scales by 1 / sqrt(head_dim), and our RoPE pairs the halves of a whole head at amplitude 1."""
         spec, rope = self._spec, self._spec.attention[layer].rope
-        width, turning = spec.head_dim, rope.rotary_dim if rope else spec.head_dim
+        width = spec.head_dim_of(layer)
+        turning = rope.rotary_dim if rope and rope.rope_type != "proportional" else width
         factors = torch.ones(width)
         if kind.endswith("_norm") or not spec.qk_norm:
             factors[:turning] = rope.attention_factor if rope else 1.0

@@ -52,4 +52,6 @@ def refused_caches(spec: ModelSpec) -> dict[CacheKind, str]:
     if spec.traced:
         return {"fixed": f"{spec.model_type} is traced from transformers, and so has a paged cache"}
     what = "an encoder" if spec.encoder else "a soft cap on its scores" if spec.attn_logit_softcapping else None
+    what = what or ("a state" if graph_of(spec).has_state else None)
+    what = what or ("layers that share a cache" if any(x.cache_of is not None for x in spec.attention) else None)
     return {"paged": f"a model with {what} has no paged cache"} if what else {}

@@ -25,7 +25,7 @@ from pteline.model.config import exported_config, spec_of
 from pteline.model.encoders.config import MEDIA_FAMILIES, medium_token, split_config
 from pteline.model.encoders.preprocessing import Preprocessing, preprocessing_of, processor_settings
 from pteline.model.graphs import graph_of, media_graph_of
-from pteline.model.places import their_shapes
+from pteline.model.places import their_shapes, unused_modules
 from pteline.model.spec import ModelSpec
 from pteline.model.trace.loading import checked_for_tracing
 from pteline.records import Record, UnlessNone
@@ -198,10 +198,11 @@ def _read_model(layout: Layout) -> _Model:
     origin, updates = layout.config or layout.weights, {}
     whole, found = read_meta(layout.weights, layout.config) if layout.is_metas else (read_json(origin), {})
     spec = spec_of(config := exported_config(whole, origin), origin)
-    found, is_part = found or find_tensors(layout.weights, renames=not spec.traced), config is not whole
+    is_part, unused = config is not whole, unused_modules(spec)
+    found = found or find_tensors(layout.weights, renames=not spec.traced, only_decoder=is_part)
 
     def is_skipped(name: str) -> bool:
-        return not name.startswith(DECODER) if is_part else bool(SPARE_HEAD.match(name))
+        return name.startswith(unused) or (not DECODER.match(name) if is_part else bool(SPARE_HEAD.match(name)))
 
     skipped = list(filter(is_skipped, found))
     found = {name: tensor for name, tensor in found.items() if not is_skipped(name)}
@@ -218,8 +219,9 @@ def _read_model(layout: Layout) -> _Model:
         found = checked(adapter.tensors, shapes, spec.tie_word_embeddings, layout.adapter, origin, found)
         updates, skipped = adapter.updates, skipped + adapter.skipped
     is_tied = found[THEIR_EMBEDDING] == found[THEIR_HEAD] and not {THEIR_EMBEDDING, THEIR_HEAD} & set(updates)
-    only_text = f"Only the text model of this {whole['model_type']} is exported: its vision tower is left out."
-    warnings = [only_text] if is_part else _left_out(skipped)
+    more = " and its audio tower are" if whole.get("audio_config") else " is"
+    only_text = f"Only the text model of this {whole['model_type']} is exported: its vision tower{more} left out."
+    warnings = [only_text] if is_part else _left_out([name for name in skipped if not name.startswith(unused)])
     return _Model(whole, _with_decoders(config, spec, tie_word_embeddings=is_tied), found, updates, warnings)
 
 

@@ -41,8 +41,8 @@ class StreamedReference:
         # Padding at the end cannot reach earlier positions.
         batch = torch.tensor([window + [0] * (longest - len(window)) for window in windows])
         cache, chunks = None, list[Tensor]()
-        for x in self._embedded(model, batch).split(_CHUNK, 1):
-            step = model(inputs_embeds=x, past_key_values=cache, use_cache=longest > _CHUNK)
+        for tokens in batch.split(_CHUNK, 1):
+            step = model(**self._embedded(model, tokens), past_key_values=cache, use_cache=longest > _CHUNK)
             cache, chunks = step.past_key_values, [*chunks, step.last_hidden_state.cpu()]
         return [state[: len(window)].clone() for state, window in zip(torch.cat(chunks, 1), windows, strict=True)]
 
@@ -61,9 +61,9 @@ class StreamedReference:
         mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         answers, unfinished = [list[int]() for _ in prompts], set(range(len(prompts)))
         for _ in range(max(counts)):
-            x, positions = self._embedded(model, tokens), (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             placed = {"attention_mask": mask.to(self._device), "position_ids": positions.to(self._device)}
-            step = model(inputs_embeds=x, **placed, past_key_values=cache, use_cache=True)
+            step = model(**self._embedded(model, tokens), **placed, past_key_values=cache, use_cache=True)
             tokens = self.head(step.last_hidden_state[:, -1:].cpu())[..., : tokenizer.size].argmax(-1)
             mask, cache = torch.cat([mask, torch.ones_like(tokens)], 1), step.past_key_values
             for row in sorted(unfinished):
@@ -80,8 +80,11 @@ class StreamedReference:
     def _table(self) -> Tensor:
         return self._checkpoint.their_weights()[THEIR_HEAD].to(self._dtype)
 
-    def _embedded(self, model: Any, tokens: Tensor) -> Tensor:
-        return with_media(model.embed_tokens(tokens.clamp(min=0)), tokens, self._rows).to(self._device)
+    def _embedded(self, model: Any, tokens: Tensor) -> dict[str, Tensor]:
+        inputs = {"inputs_embeds": with_media(model.embed_tokens(tokens.clamp(min=0)), tokens, self._rows)}
+        if hasattr(model, "embed_tokens_per_layer"):
+            inputs["per_layer_inputs"] = model.get_per_layer_inputs(tokens, None)
+        return {name: x.to(self._device) for name, x in inputs.items()}
 
     def _model(self, on_block: OnBlock | None = None, held_bytes: int = 0) -> Any:
         """The first weights, up to `held_bytes`, are read only once."""
@@ -96,17 +99,31 @@ class StreamedReference:
             model = AutoModel.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
         # Buffers are computed, not loaded.
         model.rotary_emb = type(model.rotary_emb)(config).to(self._device)
-        if hasattr(model.embed_tokens, "embed_scale"):
-            model.embed_tokens.embed_scale = torch.tensor(model.embed_tokens.scalar_embed_scale)
-        held_bytes -= self._dtype.itemsize * model.embed_tokens.weight.numel()
-        stream(model.embed_tokens, weights, "model.embed_tokens.", self._dtype, keeps=held_bytes >= 0)
-        stream(model.norm, weights := WeightsOn(self._device, weights), "model.norm.", self._dtype)
+        tables, weights = weights, WeightsOn(self._device, weights)
+        for name, module in model.named_children():
+            if isinstance(module, nn.Embedding):
+                _stream_rows(module, tables, f"model.{name}.weight", self._dtype)
+            elif name not in ("layers", "rotary_emb"):
+                stream(module, weights, f"model.{name}.", self._dtype)
         for index, layer in enumerate(model.layers):
             held_bytes -= self._dtype.itemsize * sum(each.numel() for each in layer.parameters())
             stream(layer, weights, f"model.layers.{index}.", self._dtype, keeps=held_bytes >= 0)
             if on_block:
                 layer.register_forward_hook(lambda *_, done=index + 1: on_block(done, len(model.layers)))
         return model
+
+
+def _stream_rows(table: Any, weights: Weights, name: str, dtype: torch.dtype) -> None:
+    """From now on the table has only the rows that a call looks up. The whole of one can take ten gigabytes."""
+    if hasattr(table, "embed_scale"):
+        table.embed_scale = torch.tensor(table.scalar_embed_scale)
+
+    def load(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        rows, places = arguments[0].unique(return_inverse=True)
+        table.weight = nn.Parameter(weights[name][rows].to(dtype))
+        return places
+
+    table.register_forward_pre_hook(load)
 
 
 def stream(

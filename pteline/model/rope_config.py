@@ -12,7 +12,7 @@ from pteline.model.base_config import BaseConfig
 class RopeConfig(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = "default"
     rope_theta: float = Field(gt=1)
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     factor: PositiveFloat | None = None
@@ -34,7 +34,11 @@ def read_rope(given: dict[str, Any], config: BaseConfig, head_dim: int) -> Rope:
     given = {key: value for key, value in given.items() if value is not None}
     rope = RopeConfig.model_validate({"rope_type": given.pop("type", "default")} | given)
     kind, rotary_dim = rope.rope_type, int(head_dim * rope.partial_rotary_factor)
-    if rotary_dim != head_dim and not hasattr(config, "partial_rotary_factor"):
+    if kind == "proportional":  # the first of a whole head's pairs turn, and the others stand still
+        rotary_dim -= rotary_dim % 2
+        theta = rope.rope_theta ** (rotary_dim / head_dim)
+        rope = rope.model_copy(update={"rope_theta": theta, "factor": rope.factor or 1.0})
+    elif rotary_dim != head_dim and not hasattr(config, "partial_rotary_factor"):
         raise ValueError("partial_rotary_factor is set, but this model_type rotates whole heads. Restore the file.")
     if rotary_dim % 2 or head_dim % 2:
         raise ValueError(f"RoPE turns pairs of channels, but here covers {rotary_dim} of {head_dim}. Restore the file.")

@@ -18,6 +18,11 @@ class Attention(Record):
 
     rope: Rope | None
     window: int | None  # how many tokens a token sees, itself included
+    # These two where they are not the model's.
+    head_dim: Annotated[int | None, UnlessNone] = None
+    num_key_value_heads: Annotated[int | None, UnlessNone] = None
+    cache_of: Annotated[int | None, UnlessNone] = None  # the earlier layer whose keys and values it reads
+    values_from_keys: Annotated[bool | None, UnlessNone] = None  # one projection gives both
 
 
 class ModelSpec(Record):
@@ -35,8 +40,14 @@ class ModelSpec(Record):
     rms_norm_eps: float
     tie_word_embeddings: bool
     attention: list[Attention]
-    # For each layer, two modules of `layers`: what mixes its tokens, and its MLP. None is attention and a gated MLP.
-    layer_types: Annotated[list[tuple[str, str]] | None, UnlessNone] = None
+    # For each layer, the modules of `layers` that add to the residual in turn. None is attention and a gated MLP.
+    layer_types: Annotated[list[tuple[str, ...]] | None, UnlessNone] = None
+    layer_settings: Annotated[dict[str, int] | None, UnlessNone] = None  # what only one layer type reads
+    module_names: Annotated[dict[str, str] | None, UnlessNone] = None  # where transformers' differ from Llama's
+    mlp_widths: Annotated[list[int] | None, UnlessNone] = None  # if they differ; intermediate_size is then the largest
+    attention_gate: Annotated[bool | None, UnlessNone] = None
+    value_norm: Annotated[bool | None, UnlessNone] = None
+    layer_scalar: Annotated[bool | None, UnlessNone] = None  # each layer ends by scaling the residual
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -71,8 +82,14 @@ class ModelSpec(Record):
         """Return the family by which stock runners know how it takes its medium."""
         return self.encoder.family if self.encoder else None
 
-    def layer_types_of(self, index: int) -> tuple[str, str]:
+    def layer_types_of(self, index: int) -> tuple[str, ...]:
         return self.layer_types[index] if self.layer_types else ("attention", "gated_mlp")
+
+    def setting(self, name: str) -> int:
+        return (self.layer_settings or {})[name]
+
+    def head_dim_of(self, index: int) -> int:
+        return self.attention[index].head_dim or self.head_dim
 
     def smallest_window(self, context: int) -> int | None:
         """Return the smallest of those that hide anything in this context."""

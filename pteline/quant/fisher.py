@@ -31,7 +31,8 @@ FISHER_FILE = "sensitivity.safetensors"
 ROWS = ".rows"  # the KL of an error of variance 1 in each weight of a row, after GPTQ
 FIRST = ".first"  # how many ordinary tokens a window's first is worth; every later one attends to it
 OUTPUTS = ".outputs"  # of queries and keys: the second moment of the gradient, by head
-EMBEDDING_CURVATURE = f"{EMBEDDING}.curvature"
+CURVATURE = ".curvature"  # of a table that is looked up: the mean square of the gradient
+EMBEDDING_CURVATURE = EMBEDDING + CURVATURE
 
 _USUAL_TOKENS = 16384  # GPTQ is judged at the damping of a default run
 _MOST_COLUMNS = 2048  # and on this many of a wide layer's columns
@@ -45,9 +46,15 @@ class _GradientSums(FastOperators):
         super().__init__(model, dtype)
         self.sums: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self.head_products: Tensor | int = 0
-        self._head_sizes = head_sizes
+        self._head_sizes, self._tables = head_sizes, defaultdict[str, list[Tensor]](list)
         self._first_readers: dict[str, str] = {}  # of each linear's input
         self._readers: dict[str, str] = {}
+
+    def __call__(self, node: Node, *inputs: Any) -> Tensor:
+        y, name = super().__call__(node, *inputs), node.part_name
+        if node.op == "embedding" and name != EMBEDDING:
+            y.requires_grad_().register_hook(lambda gradient: self._tables[name].append(gradient.square().mean()))
+        return y
 
     def linear(self, node: Node, x: Tensor) -> Tensor:
         name, rows, y = node.part_name, x.detach().flatten(0, -2), super().linear(node, x)
@@ -75,7 +82,7 @@ class _GradientSums(FastOperators):
             sums["inputs"] = plus_square(sums.get("inputs"), directions[:, :_MOST_COLUMNS].to(self.dtype))
 
     def results(self, tokens: int) -> dict[str, Tensor]:
-        results = {}
+        results = {name + CURVATURE: torch.stack(means).mean() for name, means in self._tables.items()}
         shares = {
             name: Hessian.over(mirrored(sums["inputs"]), _USUAL_TOKENS).share_left()
             for name, sums in self.sums.items()

@@ -65,7 +65,7 @@ def factored(graph: Graph, parts: Container[str]) -> Graph:
 def with_folded_norms(graph: Graph) -> Graph:
     """Return it without the weights of the norms that read the residual."""
     residual = Structure(graph).residual()
-    folded = set(residual.readers.values()) if residual else set()
+    folded = set(residual.readers.values()) - {""} if residual else set()
     return graph.rewritten(lambda node: [node.changed(part=None) if node.part_name in folded else node])
 
 

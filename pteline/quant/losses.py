@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from pteline.ir.model import Model
-from pteline.model.spec import EMBEDDING, HEAD
+from pteline.model.spec import HEAD
 from pteline.quant.allocation import Losses
 from pteline.quant.encodings import WeightEncoding
-from pteline.quant.fisher import EMBEDDING_CURVATURE, ROWS, table_hessian
+from pteline.quant.fisher import CURVATURE, ROWS, table_hessian
 from pteline.quant.forms import HEAD_MIX, common_rows
 from pteline.quant.methods.rtn import round_to_nearest
 from pteline.quant.simulation import dequantize
@@ -37,9 +37,9 @@ def estimate_losses(model: Model, choices: Mapping[str, list[WeightEncoding]], f
 
 def _row_costs(name: str, model: Model, fisher: dict[str, Tensor]) -> Tensor:
     frequencies = fisher[FREQUENCIES]
-    if name == EMBEDDING:
+    if model.graph.parts[name].kind == "embedding":
         shares = frequencies / frequencies.sum().clamp(min=1e-20)
-        return shares * fisher[EMBEDDING_CURVATURE] * model.graph.parts[name].shape[1] / 2
+        return shares * fisher[name + CURVATURE] * model.graph.parts[name].shape[1] / 2
     if name == HEAD:
         hessian = table_hessian(model, fisher)
         return frequencies * float(hessian.matrix.diagonal().sum() * hessian.share_left()) / 2

@@ -85,7 +85,8 @@ def assign_rules(recipe: Recipe, graph: Graph, group_multiple: int = 32) -> dict
     A graph without tables can share a recipe that has rules for them.
     """
     parts, absent = _ruled_parts(graph), {EMBEDDING, HEAD} - graph.parts.keys()
-    recipe = recipe.model_copy(update={"weights": [rule for rule in recipe.weights if rule.match not in absent]})
+    rules = [rule for rule in recipe.weights if rule.match.removeprefix("*") not in absent]
+    recipe = recipe.model_copy(update={"weights": rules})
     winners: dict[Part, int] = {}
     for number, rule in enumerate(recipe.weights):
         matched = [part for part in parts if fnmatchcase(part.name, rule.match)]

@@ -12,6 +12,8 @@ Positions = Literal["cache_position", "start_pos"]
 
 DECODE_METHOD = "kv_forward"
 PREFILL_METHOD = "prefill_forward"
+CACHES_METADATA = "get_n_self_layers"  # where fewer layers than all have a cache
+HISTORY_METADATA = "get_reads_cache_by_position"
 LOOKAHEAD_METADATA = {key: f"get_lookahead_{key}" for key in LOOKAHEAD_KEYS}  # the stock runner takes flags instead
 
 PAGED_METHOD = "paged_forward"
@@ -74,6 +76,7 @@ def text_runner_objections(program: ProgramSummary) -> list[str]:
 
 def static_runner_objections(program: ProgramSummary, takes_embeddings: bool = False) -> list[str]:
     decode, layers = program.methods.get(DECODE_METHOD), program.metadata.get("get_n_layers")
+    layers = layers and program.metadata.get(CACHES_METADATA, layers)
     if decode is None:
         return [f"it has no method '{DECODE_METHOD}'"]
     if not isinstance(layers, int):
@@ -96,12 +99,14 @@ def _static_method_objections(method: Method, decode: Method, layers: int) -> li
     """The runner takes every size and type from the decode method."""
     (tokens, mask, *_), (logits, keys, *_) = decode.inputs, decode.outputs
     length, context = (*method.inputs[0].shape, 0, 0)[1], mask.shape[-1]
-    _, heads, head_dim, _ = keys.shape
+    heads, sizes = (
+        keys.shape[1],
+        [(*tensor.shape, 0, 0, 0)[2] for tensor in (decode.outputs[1:] + [keys] * layers)[:layers]],
+    )
 
     def caches(slots: int) -> list[tuple[str, list[int]]]:
-        return [(keys.dtype, [1, heads, head_dim, slots])] * layers + [
-            (keys.dtype, [1, heads, slots, head_dim])
-        ] * layers
+        shapes = [*([size, slots] for size in sizes), *([slots, size] for size in sizes)]
+        return [(keys.dtype, [1, heads, *shape]) for shape in shapes]
 
     masks = 2 if [tensor.shape for tensor in decode.inputs[2:3]] == [mask.shape] else 1  # Gemma has a window mask
     inputs = [(tokens.dtype, [1, length, *tokens.shape[2:]]), *[(mask.dtype, [1, 1, length, context])] * masks]

@@ -26,9 +26,8 @@ class StaticModel:
     prefill: Method | None
     prefill_length: int
     context: int
-    layers: int
     heads: int
-    head_dim: int
+    head_dims: list[int]  # of each layer that has a cache
     token_dtype: str = "int32"
     mask_dtype: str = "float32"
     cache_dtype: str = "float32"
@@ -36,6 +35,7 @@ class StaticModel:
     logits_zero_point: int = 0
     takes_window_mask: bool = False
     window: int | None = None
+    has_history: bool = False  # whether convolutions find their last inputs in the cache, by position
     encoder: Encoder | None = None
     decode_length: int = 1
     lookahead: Lookahead | None = None
@@ -79,7 +79,7 @@ class _Call:
     is_prefill: bool
     tokens: list[int]  # without padding
     logits: Array
-    new: list[Array]  # all layers' keys, and their values
+    new: list[Array]  # each layer's keys, and then each one's values
 
 
 class HybridSession:
@@ -88,6 +88,8 @@ class HybridSession:
     def __init__(self, model: StaticModel, updater: type[KvUpdater], mode: str | None = None) -> None:
         if updater is not SmartMask and (model.window or model.context) < model.context:
             raise InputError(f"This file's window of {model.window} tokens needs the cache in place. Use smart_mask.")
+        if updater is not SmartMask and model.has_history:
+            raise InputError("This file's convolutions need the cache in place. Use smart_mask.")
         self.model, self.encoder, self._updater = model, model.encoder, updater
         self.context = model.context - model.decode_length + 1  # the decode graph's past, and a token
         self._prefill = mode != "kv" and model.prefill is not None
@@ -152,19 +154,20 @@ class HybridSession:
             tokens + [0] * (len(parents) - len(tokens)),
             [attention_mask(parents, model.context, filled, model.mask_dtype, window) for window in windows],
             positions,
-            [layer for cache in past for layer in cache.window],
+            [cache.window for cache in past],
         )
-        stacked = [numpy.stack(half) for half in (new[: model.layers], new[model.layers :])]
-        self._last, self._fed_rows = _Call(is_prefill, tokens, logits, stacked), list(range(fed))
+        self._last, self._fed_rows = _Call(is_prefill, tokens, logits, new), list(range(fed))
         return self._last
 
     def _arranged(self, width: int) -> list[KvUpdater]:
         """Keys and values in windows of `width`. They are copied only when the graph changes."""
         model, before = self.model, self._past
         if not before or before[0].width != width:
-            outer = (model.layers, 1, model.heads)
-            shapes = ((*outer, model.head_dim, width), (*outer, width, model.head_dim))
-            self._past = [self._updater(s, model.cache_dtype, axis) for s, axis in zip(shapes, TOKEN_AXES, strict=True)]
+            self._past = [
+                self._updater((1, model.heads, *(size, width)[::order]), model.cache_dtype, axis)
+                for order, axis in zip((1, -1), TOKEN_AXES, strict=True)
+                for size in model.head_dims
+            ]
             for cache, old in zip(self._past, before, strict=False):
                 cache.append(old.contents)
         for cache, new in zip(self._past, self._last.new if self._last else [], strict=False):

@@ -12,6 +12,7 @@ from pteline.errors import InputError
 from pteline.ir.torch_operators import with_media
 from pteline.runtime.contracts import (
     DECODE_METHOD,
+    HISTORY_METADATA,
     PAGED_METHOD,
     PREFILL_METHOD,
     check_room,
@@ -142,9 +143,8 @@ def static_model(program: Any) -> StaticModel:
         prefill=method(PREFILL_METHOD) if has_prefill else None,
         prefill_length=program.metadata(PREFILL_METHOD).input_tensor_meta(0).sizes()[1] if has_prefill else 1,
         context=mask.sizes()[3],
-        layers=_metadata(program, "get_n_layers"),
         heads=keys.sizes()[1],
-        head_dim=keys.sizes()[2],
+        head_dims=[decode.output_tensor_meta(1 + layer).sizes()[2] for layer in range(decode.num_outputs() // 2)],
         token_dtype="int64" if encoder else DTYPES[tokens.dtype()],
         mask_dtype=DTYPES[mask.dtype()],
         cache_dtype=DTYPES[keys.dtype()],
@@ -152,6 +152,7 @@ def static_model(program: Any) -> StaticModel:
         logits_zero_point=_metadata(program, "get_logits_zero_point") or 0,
         takes_window_mask=decode.input_tensor_meta(2).sizes() == mask.sizes(),
         window=_metadata(program, "get_sliding_window"),
+        has_history=bool(_metadata(program, HISTORY_METADATA)),
         encoder=encoder,
         decode_length=tokens.sizes()[1],
         lookahead=lookahead_in(lambda name: _metadata(program, name)),

@@ -49,7 +49,7 @@ def assemble(run: Run, target: Target, sharded: Sharded, parts: list[Result]) ->
         target.name,
         target.backend.assemble_job(target.options, checkpoint).with_settings(tokens=checkpoint.tokens),
         {"quantized": quantized.decoder, "lowered": parts, "encoder": quantized.media, "lowered_encoder": encoder},
-        memory_bytes=memory.of_table(checkpoint.spec),
+        memory_bytes=memory.of_assembling(checkpoint.spec, target),
         disk_bytes=target.growth * target.file_bytes,
         is_output=not target.prefix,
     )

@@ -16,8 +16,14 @@ def of_table(spec: ModelSpec) -> int:
     return 4 * spec.vocab_size * spec.hidden_size
 
 
+def of_assembling(spec: ModelSpec, target: Target) -> int:
+    """ExecuTorch's writer holds copies of any table that a layer looks up."""
+    tables = [node.part for layer in graph_of(spec).layers for node in layer.nodes if node.op == "embedding"]
+    return of_table(spec) + 4 * sum(target.encodings.stored_bytes(part) for part in tables if part)
+
+
 def of_cache(spec: ModelSpec, target: Target) -> int:
-    layers = (node.attention for node in graph_of(spec).with_op("attention"))
+    layers = {node.name: node.attention for node in graph_of(spec).cache_owners.values()}.values()
     values = sum(target.options.cache_tokens(x, spec) * x.kv_heads * (x.key_size + x.value_size) for x in layers)
     return values * BYTES[target.encodings.cache]
 

@@ -63,12 +63,14 @@ def test_the_table_has_every_family():
     assert sorted(FAMILIES) == MODEL_TYPES
 
 
-@pytest.mark.parametrize("row", sampled(ROWS, "llama", "qwen3", "phi3", "gemma2", "LoRA on fused projections"))
-def test_the_float_file_matches_the_reference_past_a_chunk_and_past_the_window(row, case):
+@pytest.mark.parametrize("row", sampled(ROWS, "llama", "phi3", "gemma2", "qwen3_5_text"))
+def test_the_float_file_matches_the_reference_past_a_chunk_and_the_window_and_in_later_conversations(row, case):
     model = case.build("cpu", "lower cpu assembly")["lower cpu assembly"] / "model.pte"
     session = open_session(model)
-    for stop in [1, PROMPT, *range(PROMPT + 1, CONTEXT - CHUNK), CONTEXT]:
-        assert (session.feed(TOKENS[session.position : stop]) - case.expected[stop - 1]).abs().max() < 1e-3
+    for stops in ([1, PROMPT, *range(PROMPT + 1, CONTEXT - CHUNK), CONTEXT], range(1, CONTEXT + 1), [2, CHUNK + 3]):
+        session.reset()
+        for stop in stops:
+            assert (session.feed(TOKENS[session.position : stop]) - case.expected[stop - 1]).abs().max() < 1e-3
     assert not summarize(model).methods["forward"].undelegated_products
     assert model.stat().st_size <= case.project.request().targets[0].file_bytes
 
@@ -85,7 +87,9 @@ def test_the_float_decoder_matches_the_reference_and_fails_without_each_feature(
 
 
 @needs_npu()
-@pytest.mark.parametrize("row", sampled(FAMILIES, "llama", "qwen3", "gemma2"))
+@pytest.mark.parametrize(
+    "row", sampled([row for row in FAMILIES if row != "qwen3_5_text"], "llama", "gemma2", "lfm2", "gemma4_text")
+)
 def test_the_emulator_matches_the_simulation_and_the_npus_graph_in_float_the_reference(row, case):
     spec = case.checkpoint.spec
     for length, context in [(CHUNK, CONTEXT), (CONTEXT, CONTEXT)]:
@@ -97,13 +101,13 @@ def test_the_emulator_matches_the_simulation_and_the_npus_graph_in_float_the_ref
     program = summarize(model := built["lower npu assembly"] / "model.pte")
     assert static_runner_objections(program) == [] and not program.methods["kv_forward"].kernel_calls
     graphs = static_model(load_program(model))
-    assert graphs.takes_window_mask == (row in ("gemma2", "gemma3_text"))
+    assert graphs.takes_window_mask == (row in ("gemma2", "gemma3_text", "gemma4_text"))
     session = HybridSession(graphs, SmartMask)
     actual = torch.cat([session.feed_all(TOKENS[:PROMPT]), *(session.feed_all([t]) for t in TOKENS[PROMPT:][:3])])
     simulated = npu_logits(built["quantize npu"], TOKENS[: PROMPT + 3])
     assert min(sqnr_db(simulated, actual), sqnr_db(simulated[-3:], actual[-3:])) > 45
     assert sqnr_db(case.expected[: PROMPT + 3], actual) > 22
-    if spec.smallest_window(CONTEXT):
+    if spec.smallest_window(CONTEXT) or row == "lfm2":
         with pytest.raises(InputError, match="Use smart_mask"):
             HybridSession(graphs, ShiftPointer)
         with pytest.raises(InputError, match=r"kv_updater: .* Use smart_mask"):
@@ -129,7 +133,7 @@ def test_the_least_llama_like_families_pass_every_build_check_when_quantized(row
     assert 0 < verdict.measurements.quality.kl < 0.15
 
 
-@pytest.mark.parametrize("row", ["gemma3_text"])
+@pytest.mark.parametrize("row", ["gemma3_text", "lfm2", "qwen3_5_text", "gemma4_text"])
 def test_the_reports_float_answers_follow_the_window_with_prompts_of_unequal_length(row, case):
     answers = reference_of(case.checkpoint).answers([TOKENS[:30], TOKENS[:5]], [1, 1])
     assert answers == [[int(case.expected[29].argmax())], [int(case.expected[4].argmax())]]

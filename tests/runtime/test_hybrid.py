@@ -91,7 +91,7 @@ def test_every_token_sees_exactly_those_before_it_whatever_the_turns(context, up
                 assert torch.equal(cache[..., mask[0, 0, row] == 0], tags + torch.arange(1, tokens[0, row] + 1))
         return [tokens[..., None].float(), *new, *new.mT]
 
-    session = HybridSession(StaticModel(method, method, length, context, 2, 2, 3), updater)
+    session = HybridSession(StaticModel(method, method, length, context, 2, [3, 3]), updater)
     while session.position < context:
         start, count = session.position, data.draw(st.integers(1, context - session.position))
         tokens = list(range(start + 1, start + count + 1))

@@ -87,6 +87,47 @@ def angles_that_stop(module):
     return wrapped(f"{module}:angles_at", lambda original, positions, table: original(positions.clamp(max=FAR), table))
 
 
+def state_not_reset():
+    return mock.patch(f"{_BACKENDS}.states._State.read", lambda self, call: self.state)
+
+
+def history_one_token_late():
+    def take(original, self, x, axis, table, position):
+        return original(self, x, axis, (table - 1).clamp(min=0), position)
+
+    return wrapped(f"{_BACKENDS}.qnn.netlist:Recorder.take", take)
+
+
+def rewired(change):
+    """Lowering alone reads a graph with other inputs to some nodes."""
+
+    def init(original, self, *given, **named):
+        original(self, *given, **named)
+        self.graph = self.graph.rewritten(lambda node: [node.changed(inputs=change(node, self.graph) or node.inputs)])
+
+    return wrapped("pteline.quant.simulation:QuantizedModel.__init__", init)
+
+
+def wrong_shared_layer():
+    def change(node, graph):
+        return (
+            node.name == "layers.3.attn.attended"
+            and node.inputs[:1] + graph.by_name["layers.0.attn.attended"].inputs[1:]
+        )
+
+    return rewired(change)
+
+
+def dropped_gate():
+    """The gate of attention, of a convolution or of a per-layer embedding is not applied, in one layer."""
+
+    def change(node, graph):
+        is_gate = node.name in ("layers.3.attn.gated", "layers.1.conv.result", "layers.1.ple.gated")
+        return is_gate and [node.inputs[0], node.inputs[0]]
+
+    return rewired(change)
+
+
 def far_mask(backend, sharpening):
     def within(original, self, context):
         return self.model_copy(update={"window": FAR + 1})

@@ -39,6 +39,18 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
 LONGROPE = {"short_factor": [1.0, 1.3, 1.7, 2.2, 3.0, 4.0], "long_factor": [9.0] * 6}
 BIASED = {"attention_bias": True, "mlp_bias": True, "head_dim": 24}
 GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 10, "sliding_window": WINDOW, "tie_word_embeddings": True}
+# The start and the end of the real ones' patterns of layers.
+LFM2 = {"num_hidden_layers": 4, "full_attn_idxs": [2], "intermediate_size": 130, "block_multiple_of": 32}
+QWEN3_5 = {
+    **{"num_hidden_layers": 4, "head_dim": 32, "tie_word_embeddings": True},
+    **{"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_num_value_heads": 4, "linear_value_head_dim": 24},
+}
+GEMMA4 = {
+    **{"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "num_key_value_heads": 1},
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    **{"head_dim": 16, "global_head_dim": 32, "sliding_window": WINDOW, "final_logit_softcapping": 3.0},
+    **{"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 512},
+}
 PLAIN_ROPE, NO_WINDOW = {"rope": {"rope_type": "default"}}, {"window": None}
 
 FAMILIES = {
@@ -114,6 +126,23 @@ FAMILIES = {
             **GEMMA,
         ),
         [{"rope": "of the first layer"}, PLAIN_ROPE, {"qk_norm": False}, {"attention_multiplier": None}, NO_WINDOW],
+    ),
+    "lfm2": Row(
+        family("lfm2", **LFM2, conv_bias=True, conv_L_cache=4, norm_eps=0.01),
+        [{"qk_norm": False}, {"rms_norm_eps": 1e-5}, {"layer_settings": {"conv_L_cache": 4, "conv_bias": 0}}],
+    ),
+    "qwen3_5_text": Row(
+        family("qwen3_5_text", **QWEN3_5, attention_bias=True), [{"norm_offset": 0}, {"qk_norm": False}]
+    ),
+    "gemma4_text": Row(
+        family("gemma4_text", **GEMMA4),
+        [
+            {"value_norm": None},
+            {"layer_scalar": None},
+            {"final_logit_softcapping": None},
+            {"attention_multiplier": None},
+            NO_WINDOW,
+        ],
     ),
 }
 
@@ -199,7 +228,7 @@ def adapted(folder, base=None, new_tokens=0, is_source=False, safetensors=True, 
 
     def base_model():
         model = load_model(folder)
-        model.resize_token_embeddings(512 + new_tokens, mean_resizing=False)
+        model.resize_token_embeddings(512 + new_tokens if new_tokens else None, mean_resizing=False)
         return model
 
     save_tiny(folder, **base or {})
@@ -239,6 +268,18 @@ FORMS = {
         partial(adapted, base=TIED, new_tokens=64, modules_to_save=["embed_tokens", "lm_head", "input_layernorm"])
     ),
     "modules_to_save with one of two tied tables": Row(partial(adapted, base=TIED, modules_to_save=["lm_head"])),
+    **{
+        f"LoRA on {kind}": Row(partial(adapted, base={"model_type": kind, **shape}, target_modules="all-linear"))
+        for kind, shape in (("lfm2", LFM2), ("qwen3_5_text", QWEN3_5), ("gemma4_text", GEMMA4))
+    },
+    "Gemma 4 with values from keys": Row(
+        family(
+            "gemma4_text",
+            **GEMMA4 | {"hidden_size_per_layer_input": 0},
+            attention_k_eq_v=True,
+            num_global_key_value_heads=2,
+        )
+    ),
     "LoRA on fused projections": Row(
         partial(adapted, base={"model_type": "phi3"}, target_modules=["qkv_proj", "gate_up_proj"])
     ),

@@ -18,6 +18,7 @@ VERSION_STOPS = {
     **dict.fromkeys(["llama2", "granite", "qwen2_5"]),
     **dict.fromkeys(["qwen3", "smollm2_135m", "smollm3"], "<|im_end|>"),
     **dict.fromkeys(["gemma", "gemma2", "gemma3"], "<end_of_turn>"),
+    "gemma4": "<turn|>",
     **{"llama3": "<|eot_id|>", "phi_4_mini": "<|end|>", "codegen": "<|endoftext|>", "glm": "<|user|>"},
 }
 

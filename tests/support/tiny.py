@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from pteline.backends.qnn.caches import cache_heads, cache_sizes
 from pteline.backends.qnn.simulation import NpuLogits, no_rounding
 from pteline.data.samples import text_source
 from pteline.evaluation.logits import GraphLogits
@@ -57,6 +58,13 @@ def randomize(model, norm_mean=1.0):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(norm_mean, 0.3) if "norm" in name else parameter.normal_(0.0, 0.15)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("layer_scalar", "linear_attn.norm.weight")):
+                tensor.uniform_(0.5, 1.0)
+            elif name.endswith("A_log"):  # some heads remember far back
+                tensor.uniform_(-4.0, 1.0)
+            elif name.endswith("k_norm.weight") and "Gemma4" in type(model).__name__:  # it has no other scale
+                tensor.mul_(len(tensor) ** -0.5)
     return model
 
 
@@ -67,9 +75,8 @@ def save_tiny(
 
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config)))
-    randomize(model, 0.0 if "gemma" in model_type else 1.0).to(dtype).save_pretrained(
-        folder, max_shard_size=max_shard_size
-    )
+    is_offset = model_type in ("gemma", "gemma2", "gemma3_text", "qwen3_5_text")
+    randomize(model, 0.0 if is_offset else 1.0).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return save_tokenizer(folder, adds_bos)
 
 
@@ -132,17 +139,13 @@ def npu_logits(quantized, tokens, rounding=None):
 
 def float_npu_model(checkpoint, length, context, lookahead=None):
     """The NPU's graphs, in float."""
-    spec = checkpoint.spec
-    shape = spec.num_key_value_heads, spec.head_dim
-    scale = (
-        torch.rand(shape[0], shape[1] // 2, generator=torch.Generator().manual_seed(0)).add(0.5).repeat(1, 2).flatten()
-    )
-    key_norm, value_norm = (CacheNorm(center=c.tolist(), scale=scale.tolist()) for c in (scale.log(), scale.cos()))
-    norms = (
-        {} if spec.attn_logit_softcapping else {"layers.1.attn.k_cache": key_norm, "layers.1.attn.v_cache": value_norm}
-    )
-    encodings = Encodings(outliers={"layers.0.mlp": [3, 40]}, cache_norms=norms)
-    (model := rotated(checkpoint.model())).encodings = encodings
+    model, norms = rotated(checkpoint.model()), {}
+    for scope, size in [*cache_sizes(model.graph).items()][1:2] * (not checkpoint.spec.attn_logit_softcapping):
+        scale = torch.rand(cache_heads(model.graph), size // 2, generator=torch.Generator().manual_seed(0))
+        scale = scale.add(0.5).repeat(1, 2).flatten()
+        for kind, center in (("k", scale.log()), ("v", scale.cos())):
+            norms[f"{scope}.{kind}_cache"] = CacheNorm(center=center.tolist(), scale=scale.tolist())
+    model.encodings = Encodings(outliers={"layers.0.mlp": [3, 40]}, cache_norms=norms)
     return NpuLogits(model, no_rounding).as_static(length, context, lookahead)
 
 

@@ -9,7 +9,7 @@ from pteline.backends.base import Backend
 from pteline.backends.options import TargetOptions
 from pteline.deferred import Job, deferred_imports
 from pteline.errors import InputError, UnavailableError
-from pteline.ir.graph import Graph, Part
+from pteline.ir.graph import STATEFUL, Graph, Part
 from pteline.model.reader import Checkpoint
 from pteline.model.spec import ModelSpec
 from pteline.process.child import Call, run_in_child
@@ -73,6 +73,9 @@ class Openvino(Backend[OpenvinoOptions]):
                 "Use fewer bits, or xnnpack."
             )
         return encodings
+
+    def maps(self, operator: str) -> bool:
+        return super().maps(operator) and operator not in STATEFUL
 
     def integer_scheme(self, part: Part, wanted: WeightEncoding, recipe: Recipe) -> WeightEncoding:
         if (size := wanted.group_size) and size % self.group_multiple:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from pteline.backends.modules import Modules
 from pteline.backends.precompiled import BytesOnDisk, CopyingWriter, precompiled
+from pteline.backends.qnn.caches import cache_sizes
 from pteline.backends.qnn.compiler import Binary, Port, Ports, compile_options
-from pteline.backends.qnn.lowering import BINARY_FILE, CONTENTS_FILE, EMBEDDINGS, OPTIONS_FILE, CompiledShard
+from pteline.backends.qnn.lowering import BINARY_FILE, CONTENTS_FILE, EMBEDDINGS, NEW, OPTIONS_FILE, CompiledShard
 from pteline.backends.qnn.ops import MASK, cache_names
 from pteline.backends.qnn.options import DELEGATE_ID, OPTIONS_KEY, WINDOW_MASK_RUNNERS
 from pteline.backends.qnn.traffic import TRAFFIC_FILE, FileTraffic
@@ -20,7 +21,7 @@ from pteline.ir.graph import POSITIONS, TOKENS, Graph
 from pteline.ir.lookahead import Lookahead
 from pteline.model.spec import LOGITS, ModelSpec
 from pteline.quant.simulation import QuantizedModel
-from pteline.runtime.contracts import LOOKAHEAD_METADATA
+from pteline.runtime.contracts import CACHES_METADATA, HISTORY_METADATA, LOOKAHEAD_METADATA
 from pteline.runtime.kernels import load_kernels
 from pteline.runtime.media_contracts import STATIC_EMBEDDINGS, STATIC_ENCODER
 from pteline.store.bundle import MODEL_FILE
@@ -46,7 +47,7 @@ class _Method(nn.Module):
             for shard in shards
             for tensor, port in zip(shard.inputs[name], shard.binary.graphs[name].inputs, strict=True)
         }
-        caches = [cache_names(node.scope) for node in graph.with_op("attention")]
+        caches = list(map(cache_names, cache_sizes(graph)))
         caches_in_order = [*(cache.keys for cache in caches), *(cache.values for cache in caches)]
         if has_window_mask:
             # Taken and not read: the runner's window mask cuts only the past, and the graphs work out their own.
@@ -63,11 +64,12 @@ class _Method(nn.Module):
         return torch.export.export(self, tuple(_empty(self.ports[name]) for name in self.input_names))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        # A cache's name stands for the past until its shard has run, and for the new entries from then on.
-        tensors = dict(zip(self.input_names, inputs, strict=True))
+        # As an argument, a cache's name stands for the past. As a result, it stands for the new entries.
+        given, made = dict(zip(self.input_names, inputs, strict=True)), dict[str, Tensor]()
         for delegate, (arguments, results) in zip(self.delegates, self.wiring, strict=True):
-            tensors |= zip(results, delegate(*(tensors[name] for name in arguments)), strict=True)
-        return tuple(tensors[name] for name in self.output_names)
+            tensors = (given[name] if name in given else made[name.removesuffix(NEW)] for name in arguments)
+            made |= zip(results, delegate(*tensors), strict=True)
+        return tuple(made[name] for name in self.output_names)
 
 
 class _DelegatedEncoder(nn.Module):
@@ -119,6 +121,10 @@ def assemble(
         **tokens.as_metadata(),
         **{LOOKAHEAD_METADATA[key]: value for key, value in lookahead or ()},
     }
+    if len(cache_sizes(graph)) < spec.num_hidden_layers:
+        metadata[CACHES_METADATA] = len(cache_sizes(graph))
+    if graph.has_state:
+        metadata[HISTORY_METADATA] = True
     if window := spec.smallest_window(max_seq_len):
         metadata["get_sliding_window"] = window
     edge = to_edge(methods, constant_methods=metadata, compile_config=EdgeCompileConfig(_check_ir_validity=False))

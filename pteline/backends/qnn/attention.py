@@ -10,7 +10,6 @@ from torch import Tensor
 from pteline.backends.qnn.ops import ROPE, Cache, Cut, Ops, cache_names
 from pteline.ir.graph import Node
 from pteline.ir.rope import angles
-from pteline.quant.encodings import CacheNorm
 
 Head = Callable[[str, Cut], Any]  # computes some rows of the queries, keys or values, under a name
 
@@ -21,6 +20,7 @@ class Placement:
 
     masks: Mapping[str, Any]
     tables: Mapping[str, tuple[Any, Any]]
+    positions: Any
 
 
 def place(ops: Ops[Any], nodes: Iterable[Node], length: int, context: int, mask: Any, positions: Any) -> Placement:
@@ -31,7 +31,7 @@ def place(ops: Ops[Any], nodes: Iterable[Node], length: int, context: int, mask:
     masks = {
         w: _windowed(ops, w, length, context, mask, positions) if w else mask for w in dict.fromkeys(windows.values())
     }
-    return Placement({name: masks[window] for name, window in windows.items()}, tables)
+    return Placement({name: masks[window] for name, window in windows.items()}, tables, positions)
 
 
 def _tables(ops: Ops[Any], node: Node, context: int, positions: Any) -> tuple[Any, Any]:
@@ -47,33 +47,59 @@ def _windowed(ops: Ops[Any], window: int, length: int, context: int, mask: Any, 
     return ops.hide(mask, positions, torch.cat([past.expand(rows, -1), own], 1))
 
 
-def attend(
-    ops: Ops[Any], node: Node, placement: Placement | None, past: Cache[Any] | None, q: Head, k: Head, v: Head
-) -> tuple[Any, Cache[Any] | None]:
-    """Return the heads' results side by side, and the new keys and values if there is a cache."""
-    layer, attn, names, width = node.attention, node.scope, cache_names(node.scope), node.attention.key_size
-
-    def rows(head: int) -> slice:
-        return slice(head * width, (head + 1) * width)
-
-    def without_cache(name: str, head: int) -> Any:
-        """These names give its tensors the kinds of range that a decoder's have."""
-        query = q(f"{name}.q", Cut(rows(head), factor=layer.scale))
+def attend_to_all(ops: Ops[Any], node: Node, q: Head, k: Head, v: Head) -> Any:
+    """Return the heads' results side by side, without a cache. The names give tensors a decoder's kinds of range."""
+    layer, names, results = node.attention, cache_names(attn := node.scope), []
+    for head in range(layer.heads):
+        name, rows = f"{attn}.heads.{head}", _rows(node, head)
+        query = q(f"{name}.q", Cut(rows, factor=layer.scale))
         key, value = (
-            ops.convert(to, x(of, Cut(rows(head))))
-            for x, of, to in ((k, f"{attn}.k", names.keys), (v, f"{attn}.v", names.values))
+            ops.convert(names.keys, k(f"{attn}.k", Cut(rows))),
+            ops.convert(names.values, v(f"{attn}.v", Cut(rows))),
         )
         scores = ops.matmul(f"{name}.masked", query, ops.transpose(key))
-        return ops.matmul(node.name, ops.softmax(f"{name}.softmax", scores), value)
+        results.append(ops.matmul(node.name, ops.softmax(f"{name}.softmax", scores), value))
+    return ops.concat(results, axis=3)
 
-    if not (layer.is_causal and placement):
-        return ops.concat([without_cache(f"{attn}.heads.{head}", head) for head in range(layer.heads)], axis=3), None
 
-    # The scales of a normalised cache are folded into the projections, and only its centres take operators.
-    is_normed, heads, readers = names.keys in ops.cache_norms, range(layer.kv_heads), layer.heads // layer.kv_heads
-    (key_centers, key_scales), (value_centers, value_scales) = (
-        _by_head(ops.cache_norms.get(name), len(heads), width) for name in (names.keys, names.values)
+def new_entries(ops: Ops[Any], node: Node, k: Head, v: Head) -> Cache[list[Any]]:
+    """Return each head's keys and values as they are stored.
+
+    The scales of a normalised cache are folded into the projections, and only its centres take operators.
+    """
+    attn, names, heads = node.scope, cache_names(node.scope), range(node.attention.kv_heads)
+    is_normed, ((key_centers, key_scales), (value_centers, value_scales)) = (
+        names.keys in ops.cache_norms,
+        _norms(ops, node),
     )
+
+    def stored_key(head: int) -> Any:
+        key = k(f"{attn}.k", Cut(_rows(node, head), factor=1 / key_scales[head]))
+        if is_normed:
+            key = ops.add(f"{attn}.k", key, ops.rows(f"{attn}.k", -(key_centers / key_scales)[head, None], None))
+        return ops.transpose(ops.convert(names.keys, key))
+
+    def stored_value(head: int) -> Any:
+        shift = -(value_centers / value_scales)[head] if is_normed else None
+        cut = Cut(_rows(node, head), factor=1 / value_scales[head], shift=shift)
+        return ops.convert(names.values, v(f"{attn}.v", cut))
+
+    return Cache(list(map(stored_key, heads)), list(map(stored_value, heads)))
+
+
+def after_past(ops: Ops[Any], new: Cache[list[Any]], past: Cache[Any] | None) -> Cache[list[Any]]:
+    if not past:
+        return new
+    return Cache(
+        [ops.concat(pair, axis=3) for pair in zip(ops.split(past.keys, len(new.keys), 1), new.keys, strict=True)],
+        [ops.concat(pair, axis=2) for pair in zip(ops.split(past.values, len(new.keys), 1), new.values, strict=True)],
+    )
+
+
+def attend(ops: Ops[Any], node: Node, owner: Node, mask: Any, q: Head, seen: Cache[list[Any]]) -> Any:
+    """Return the heads' results side by side. `owner` is the attention that stored the cache, which may be this one."""
+    layer, attn, readers = node.attention, node.scope, node.attention.heads // node.attention.kv_heads
+    (_, key_scales), (value_centers, value_scales) = _norms(ops, owner)
 
     def score(name: str, query: Any, key: Any) -> Any:
         if not layer.cap:
@@ -81,38 +107,30 @@ def attend(
         bounded = ops.tanh(f"{name}.tanh", ops.matmul(f"{name}.uncapped", query, key))
         return ops.scale(f"{name}.scores", bounded, torch.tensor([layer.cap]))
 
-    def stored_key(head: int) -> Any:
-        key = k(f"{attn}.k", Cut(rows(head), factor=1 / key_scales[head]))
-        if is_normed:
-            key = ops.add(f"{attn}.k", key, ops.rows(f"{attn}.k", -(key_centers / key_scales)[head, None], None))
-        return ops.transpose(ops.convert(names.keys, key))
-
-    def stored_value(head: int) -> Any:
-        shift = -(value_centers / value_scales)[head] if is_normed else None
-        return ops.convert(names.values, v(f"{attn}.v", Cut(rows(head), factor=1 / value_scales[head], shift=shift)))
-
-    keys, values = list(map(stored_key, heads)), list(map(stored_value, heads))
-    new = Cache(ops.concat(keys, axis=1), ops.concat(values, axis=1))
-    if past:
-        keys = [ops.concat(pair, axis=3) for pair in zip(ops.split(past.keys, len(heads), 1), keys, strict=True)]
-        values = [ops.concat(pair, axis=2) for pair in zip(ops.split(past.values, len(heads), 1), values, strict=True)]
-
     attended = []
     for head in range(layer.heads):
         name, group = f"{attn}.heads.{head}", head // readers
-        query = q(f"{name}.q", Cut(rows(head), factor=key_scales[group] * layer.scale / (layer.cap or 1)))
-        masked = ops.add(f"{name}.masked", score(name, query, keys[group]), placement.masks[node.name])
-        attended.append(ops.matmul(node.name, ops.softmax(f"{name}.softmax", masked), values[group]))
+        query = q(f"{name}.q", Cut(_rows(node, head), factor=key_scales[group] * layer.scale / (layer.cap or 1)))
+        masked = ops.add(f"{name}.masked", score(name, query, seen.keys[group]), mask)
+        attended.append(ops.matmul(node.name, ops.softmax(f"{name}.softmax", masked), seen.values[group]))
     result = ops.concat(attended, axis=3)
-    if is_normed:  # softmax's weights sum to one, so the centre comes back whole
+    if cache_names(owner.scope).keys in ops.cache_norms:  # softmax's weights sum to one, so the centre comes back whole
         scales, centers = (each.repeat_interleave(readers, 0).view(1, -1) for each in (value_scales, value_centers))
         result = ops.scale(f"{attn}.restored", result, scales[0])
         result = ops.add(f"{attn}.restored", result, ops.rows(f"{attn}.restored", centers, None))
-    return result, new
+    return result
 
 
-def _by_head(norm: CacheNorm | None, heads: int, width: int) -> tuple[Tensor, Tensor]:
-    """Return centres and scales, each [heads, width]."""
-    if norm is None:
-        return torch.zeros(heads, width), torch.ones(heads, width)
-    return torch.tensor(norm.center).view(heads, width), torch.tensor(norm.scale).view(heads, width)
+def _rows(node: Node, head: int) -> slice:
+    return slice(head * node.attention.key_size, (head + 1) * node.attention.key_size)
+
+
+def _norms(ops: Ops[Any], owner: Node) -> list[tuple[Tensor, Tensor]]:
+    """Return the centres and scales of the keys and of the values, each [heads, width]."""
+    names, shape = cache_names(owner.scope), (owner.attention.kv_heads, owner.attention.key_size)
+    return [
+        (torch.tensor(norm.center).view(shape), torch.tensor(norm.scale).view(shape))
+        if norm
+        else (torch.zeros(shape), torch.ones(shape))
+        for norm in map(ops.cache_norms.get, (names.keys, names.values))
+    ]

@@ -50,8 +50,14 @@ def _uses(model: Path) -> Iterator[tuple[str, str, Port]]:
             ports = binary_in(delegate.processed.index, options).graphs[plan.name]
             roles = [("input", port) for port in ports.inputs] + [("output", port) for port in ports.outputs]
             for value, (role, port) in zip(call.args, roles, strict=True):
-                tensor = names.setdefault(value, f"the edge after shard {shard}")
-                yield tensor, f"{role} of {plan.name}, shard {shard}", port
+                if value not in names:  # a shard may hand on the first residual too
+                    edge = f"the edge after shard {shard}"
+                    names[value] = f"the second edge after shard {shard}" if edge in names.values() else edge
+                yield (
+                    names[value],
+                    f"{'new ' * (role == 'input' and value in plan.outputs)}{role} of {plan.name}, shard {shard}",
+                    port,
+                )
 
 
 def _contract_names(plan: Any) -> dict[int, str]:

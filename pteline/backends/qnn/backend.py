@@ -1,6 +1,7 @@
 """What Qualcomm's NPU can run, and the jobs that build for it."""
 
 from pteline.backends.base import CAPPED_ATTENTION, Backend
+from pteline.backends.qnn.caches import cache_heads
 from pteline.backends.qnn.options import DELEGATE_ID, QnnOptions
 from pteline.backends.qnn.runner import static_runner
 from pteline.backends.qnn.sdk import find_sdk, load_sdk
@@ -28,7 +29,7 @@ with deferred_imports():
 
 _OPERATORS = {
     *("input", "media", "embedding", "constant", "linear", "add", "mul", "rms_norm", "reshape", "permute", "softcap"),
-    *("silu", "gelu", "gelu_tanh", "angles", "cos", "sin", "rope", "attention", CAPPED_ATTENTION),
+    *("silu", "gelu", "gelu_tanh", "angles", "cos", "sin", "rope", "attention", CAPPED_ATTENTION, "delay"),
 }
 _ARITHMETIC: dict[str, Dtype] = {"static16": "uint16", "static8": "uint8", "float16": "float16"}
 _FEATURE_WORDS = {"kv16": "a 16-bit KV cache", "block_quantization": "block quantization", "fp16": "float16"}
@@ -65,6 +66,7 @@ class Qnn(Backend[QnnOptions]):
             raise InputError(
                 "backend: Qualcomm's stock runner takes only SmolVLM's kind of encoder (idefics3). Use xnnpack."
             )
+        _check_caches(graph_of(spec), options)
         super().check_options(spec, options)
         if options.kv_updater != "smart_mask" and (window := spec.smallest_window(options.context)):
             raise InputError(
@@ -105,7 +107,7 @@ class Qnn(Backend[QnnOptions]):
         if rule.bits == "float":
             return None
         if part.kind == "embedding" and (rule.bits != 8 or rule.group_size):
-            raise InputError("the NPU looks up only 8-bit rows. Add the rule {match: embedding, bits: 8}.")
+            raise InputError('the NPU looks up only 8-bit rows. Add the rule {match: "*embedding", bits: 8}.')
         if rule.group_size is None:
             return WeightEncoding(bits=rule.bits)
         if rule.bits != 4 or recipe.activations != "static16" or rule.group_size % self.group_multiple:
@@ -133,7 +135,10 @@ class Qnn(Backend[QnnOptions]):
         heads = [
             (sum(n.attention.heads for n in graph.with_op("attention")), count) for graph, count in counted if graph
         ]
-        return sum(count * (300_000 + 27_000 * each) for each, count in heads)
+        others = sum(node.op in ("delay", "embedding") for layer in graph_of(spec).layers for node in layer.nodes)
+        return sum(count * (300_000 + 27_000 * each) for each, count in heads) + 30_000 * others * len(
+            options.ar_lengths
+        )
 
     def lowering_bytes(self, spec: ModelSpec, options: QnnOptions, layers: range, shard_bytes: int) -> int:
         # The compiler takes as much for a weight of 4 bits as for one of 8.
@@ -172,6 +177,25 @@ class Qnn(Backend[QnnOptions]):
 
     def runner(self, options: QnnOptions, checkpoint: Checkpoint) -> Runner:
         return static_runner(options, checkpoint.spec, checkpoint.frontend)
+
+
+def _check_caches(graph: Graph, options: QnnOptions) -> None:
+    runner = "Qualcomm's stock runner"
+    if graph.with_op("delta_rule"):
+        raise InputError(
+            f"backend: a Gated DeltaNet layer rewrites a whole matrix at each token, and {runner} keeps nothing "
+            "between calls but one new column of a cache for each token. Use xnnpack."
+        )
+    if len({node.attention.kv_heads for node in graph.with_op("attention")}) > 1:
+        raise InputError(f"backend: {runner} takes one number of KV heads for all layers. Use xnnpack.")
+    if any(node.shape[-1] % (2 * cache_heads(graph)) for node in graph.with_op("delay")):
+        raise InputError("backend: a convolution's channels must divide among the KV heads, twice over. Use xnnpack.")
+    if graph.has_state and options.kv_updater != "smart_mask":
+        raise InputError("kv_updater: the model's convolutions need the cache to stay in place. Use smart_mask.")
+    if graph.has_state and options.lookahead:
+        raise InputError(
+            "model_mode: a convolution reads a call's rows in order, and lookahead's are a tree. Use hybrid."
+        )
 
 
 def _settings(options: QnnOptions) -> dict[str, object]:

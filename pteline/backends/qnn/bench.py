@@ -75,7 +75,8 @@ class EmulatorBench(Bench):
         with on_one_core():
             graphs, parameters = static_model(load_program(self._runnable)), parameter_count(self.checkpoint.spec)
             chunk, first = graphs.prefill and graphs.prefill_length, min(len(story.question.tokens), len(fed) // 4)
-            seen = emulate(graphs, plan_calls(len(fed), chunk, parameters, first, graphs.decode_length), fed, supplied)
+            calls = plan_calls(len(fed), chunk, parameters, first, graphs.decode_length, graphs.has_history)
+            seen = emulate(graphs, calls, fed, supplied)
         del graphs
         windows = {
             kind: exam.whole.window(each.logits.positions(exam.whole.window([0]))) for kind, each in seen.items()

@@ -29,6 +29,13 @@ def measure_cache_norms(model: QuantizedModel, windows: list[list[int]]) -> dict
         seen[scope].append(cache)
         if len(seen[scope]) == len(windows):
             names, caches = cache_names(scope), seen.pop(scope)
+            if scope not in layers:  # a convolution's inputs
+                for name, x in (
+                    (names.keys, [c.keys[0].mT for c in caches]),
+                    (names.values, [c.values[0] for c in caches]),
+                ):
+                    norms[name] = _norm(0 * x[0][:, 0], _VALUE_HEADROOM * torch.cat(x, 1).abs().amax(1))
+                return
             # Softmax ignores what all keys have in common, unless a soft cap comes first.
             norms[names.keys] = _key_norm([each.keys[0].mT for each in caches], not layers[scope].cap)
             norms[names.values] = _value_norm([each.values[0] for each in caches])

@@ -1,8 +1,10 @@
 """Lowering one shard: its prefill and decode graphs go into one context binary, so that they can share weights."""
 
 from pathlib import Path
+from typing import Any
 
 from pteline.backends.qnn.attention import place
+from pteline.backends.qnn.caches import cache_heads, cache_sizes
 from pteline.backends.qnn.compiler import Binary, compile_graphs, compile_options, read_binary
 from pteline.backends.qnn.netlist import Netlist, Recorder, Wire
 from pteline.backends.qnn.operators import PIXELS, NpuOperators
@@ -19,6 +21,7 @@ BINARY_FILE = "context.bin"
 CONTENTS_FILE = "contents.json"
 OPTIONS_FILE = "options.bin"
 EMBEDDINGS = "embeddings"
+NEW = ".new"  # a suffix to a cache's name: what an earlier shard has added to it in this call
 
 
 class CompiledShard(Stored):
@@ -62,25 +65,37 @@ def write_shard(out: Path, graphs: dict[str, Netlist], options: bytes) -> None:
 
 def record_graph(model: QuantizedModel, layers: range, length: int, context: int) -> Netlist:
     """Return the graph that takes `length` tokens a call. If that is the whole context, it has no positions or past."""
-    graph, ops, inputs = from_embeddings(model.graph), Recorder(model), {}
+    graph, ops, inputs = from_embeddings(model.graph), Recorder(model), dict[str, Wire]()
     operators, blocks = NpuOperators(ops, graph), graph.blocks_around(layers)
     edge, nodes, width = operators.edge_of(blocks), by_name(blocks).values(), context - length
 
     def feed(name: str, *shape: int) -> Wire:
-        is_index = name in (TOKENS, POSITIONS)
-        inputs[name] = Wire(shape, None if is_index or name == EMBEDDINGS else ops.encoding(name), is_index=is_index)
-        return inputs[name]
+        is_index, is_float = name in (TOKENS, POSITIONS), name == EMBEDDINGS
+        encoding = None if is_index or is_float else ops.encoding(name.removesuffix(NEW))
+        return inputs.setdefault(name, Wire(shape, encoding, is_index=is_index))
 
-    shape = (1, length, *edge.shape[2:])
+    def feed_cache(scope: str, size: int, tokens: int, suffix: str = "") -> Cache[Wire]:
+        names, heads = cache_names(scope), cache_heads(graph)
+        return Cache(
+            feed(names.keys + suffix, 1, heads, size, tokens), feed(names.values + suffix, 1, heads, tokens, size)
+        )
+
+    shape, embedded, outputs = (1, length, *edge.shape[2:]), graph.blocks[0].result, dict[str, Wire]()
     x = feed(edge.name, 1, *shape) if layers.start else feed(TOKENS if edge.name == TOKENS else EMBEDDINGS, *shape)
     mask = feed(MASK, 1, 1, length, context)
     placement = place(ops, nodes, length, context, mask, feed(POSITIONS, 1, length) if width else None)
-    past = {}
-    for node in (node for node in nodes if node.op == "attention" and width):
-        names, heads, size = cache_names(node.scope), node.attention.kv_heads, node.attention.key_size
-        past[node.scope] = Cache(feed(names.keys, 1, heads, size, width), feed(names.values, 1, heads, width, size))
-    x, new = operators.run(blocks, x, placement, past)
-    outputs = {blocks[-1].result: ops.reshape(x, *x.shape[1:]) if blocks[-1].result == graph.result else x}
+    sizes, given = cache_sizes(graph, nodes), dict[str, Any]()
+    past = {scope: feed_cache(scope, size, width) for scope, size in sizes.items() if width}
+    if not layers.start:
+        given = operators.read_again(graph.blocks, x, first := operators.run(blocks[:1], x)[0])
+        x, blocks = first, blocks[1:]
+        outputs |= {embedded: x} if given and layers.stop < len(graph.layers) else {}
+    elif operators.read_again(blocks, None, None):
+        given = {TOKENS: feed(TOKENS, 1, length), embedded: feed(embedded, 1, *shape)}
+    own = {node.scope for node in nodes}
+    given |= {scope: feed_cache(scope, size, length, NEW) for scope, size in sizes.items() if scope not in own}
+    x, new = operators.run(blocks, x, placement, past, given)
+    outputs[blocks[-1].result] = ops.reshape(x, *x.shape[1:]) if blocks[-1].result == graph.result else x
     for scope, cache in new.items():
         outputs |= {cache_names(scope).keys: cache.keys, cache_names(scope).values: cache.values}
     return Netlist(ops.nodes, inputs, outputs)

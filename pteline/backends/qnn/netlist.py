@@ -1,7 +1,7 @@
 """`Ops` that record QNN operators, with every tensor stamped from the table of encodings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pteline.backends.qnn.ops import WHOLE, Cut
-from pteline.model.spec import EMBEDDING
 from pteline.quant.encodings import LPBQ_LEVELS, CacheNorm, StaticEncoding
 from pteline.quant.simulation import QuantizedModel
 from pteline.runtime.hybrid import HIDDEN
@@ -82,11 +81,11 @@ class Recorder:
     def leave(self, x: Wire) -> Wire:
         return x if self._is_float else self._emit("Dequantize", [x], x.shape, None)
 
-    def embed(self, name: str, tokens: Wire) -> Wire:
+    def embed(self, name: str, tokens: Wire, part: str) -> Wire:
         if self._is_float:
-            return self._gather(_constant(self.model.weight(EMBEDDING), None), tokens)
+            return self._gather(_constant(self.model.weight(part), None), tokens)
         # The NPU looks up only in tables with one scale, so a row's codes and its scale are looked up apart.
-        codes, scales = self.model.codes_and_scales(EMBEDDING)
+        codes, scales = self.model.codes_and_scales(part)
         narrow, wide = (
             StaticEncoding(bits=bits, scale=2.0 ** (8 - bits), zero_point=2 ** (bits - 1)) for bits in (8, 16)
         )
@@ -191,6 +190,25 @@ class Recorder:
         cuts = numpy.arange(size, x.shape[axis], size, dtype=numpy.uint32)
         self.nodes.append(Operator("Split", [x], pieces, {"split_index": cuts, "axis": numpy.uint32(axis)}))
         return pieces
+
+    def slice(self, x: Wire, axis: int, start: int, stop: int) -> Wire:
+        if stop - start == x.shape[axis]:
+            return x
+        ranges = numpy.array(
+            [(start, stop, 1) if n == axis else (0, size, 1) for n, size in enumerate(x.shape)], "int32"
+        )
+        result = replace(x, shape=_resized(x.shape, axis, stop - start))
+        self.nodes.append(Operator("StridedSlice", [x], [result], {"ranges": ranges}))
+        return result
+
+    def take(self, x: Wire, axis: int, table: Tensor, position: Wire) -> Wire:
+        count, stored = table.shape[1], Wire(tuple(table.shape), data=table.int().numpy(), is_index=True)
+        row, indices = Wire((*position.shape, count), is_index=True), Wire((count,), is_index=True)
+        self.nodes += [
+            Operator("Gather", [stored, position], [row], {"axis": numpy.int32(0)}),
+            Operator("Reshape", [row], [indices]),
+        ]
+        return self._emit("Gather", [x, indices], _resized(x.shape, axis, count), x.encoding, axis=numpy.int32(axis))
 
     def concat(self, parts: Sequence[Wire], axis: int) -> Wire:
         if len(parts) == 1:

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pteline.backends.qnn.attention import Placement, attend
+from pteline.backends.qnn.attention import Placement, after_past, attend, attend_to_all, new_entries
+from pteline.backends.qnn.caches import cache_heads
+from pteline.backends.qnn.history import with_history
 from pteline.backends.qnn.ops import WHOLE, Cache, Cut, Ops
-from pteline.ir.graph import MEDIA, POSITIONS, Block, Graph, Node, by_name
+from pteline.ir.graph import MEDIA, POSITIONS, TOKENS, Block, Graph, Node, by_name
 from pteline.ir.interpreter import Operators, value_of
 from pteline.ir.structure import Structure
 
@@ -46,17 +48,36 @@ class NpuOperators(Operators):
         self._ungated = {node.inputs[0] for node in graph.with_op("linear")}
 
     def run(
-        self, blocks: Sequence[Block], x: Any, placement: Placement | None = None, past: Mapping[str, Cache[Any]] = {}
+        self,
+        blocks: Sequence[Block],
+        x: Any,
+        placement: Placement | None = None,
+        past: Mapping[str, Cache[Any]] = {},
+        given: Mapping[str, Any] = {},
     ) -> tuple[Any, dict[str, Cache[Any]]]:
-        """Return the result of consecutive blocks, and each attention's new keys and values, by its scope."""
-        self._nodes, self._placement, self._past = by_name(blocks), placement, past
-        self._new: dict[str, Cache[Any]] = {}
+        """Return the result of consecutive blocks, and the new entries of each cache, by its scope.
+
+        `given` has what they read of earlier blocks: those of `read_again`, and the new entries of a shared cache.
+        """
+        self._nodes, self._placement, self._past, self._given = by_name(blocks), placement, past, given
+        self._new, self._seen = dict[str, Cache[Any]](), dict[str, Any]()
         edge = self.edge_of(blocks)
         if edge.op == "input" and edge.dtype == "float32":
             is_picture = edge.name == MEDIA
             x = self.ops.enter(PIXELS if is_picture else edge.name, x)
             x = x if is_picture else self.ops.reshape(x, 1, *edge.shape)
-        return value_of(self._nodes.values(), {edge.name: x, POSITIONS: None}, blocks[-1].result, self), self._new
+        shared = [
+            name for n in self._nodes.values() if n.op == "attention" for name in n.inputs if name not in self._nodes
+        ]
+        values = {**dict.fromkeys([POSITIONS, *shared]), **given, edge.name: x}
+        return value_of(self._nodes.values(), values, blocks[-1].result, self), self._new
+
+    def read_again(self, blocks: Sequence[Block], tokens: Any, embedded: Any) -> dict[str, Any]:
+        """Return the tokens and the first residual by name, if these blocks have embeddings of their own."""
+        is_read = any(
+            node.op == "embedding" for block in blocks if block is not self.graph.blocks[0] for node in block.nodes
+        )
+        return {TOKENS: tokens, self.graph.blocks[0].result: embedded} if is_read else {}
 
     def edge_of(self, blocks: Sequence[Block]) -> Node:
         """Return the node whose value these blocks take."""
@@ -73,10 +94,10 @@ class NpuOperators(Operators):
         return _Later(item for each in known for item in each.items())
 
     def embedding(self, node: Node, tokens: Any) -> Any:
-        return self.ops.embed(node.name, tokens)
+        return self.ops.embed(node.name, tokens, node.part_name)
 
     def constant(self, node: Node) -> Any:
-        return self.ops.rows(node.name, self.ops.weight(node.part_name), None)
+        return self.ops.rows(node.name, self.ops.weight(node.part_name).view(-1, node.shape[-1]), None)
 
     def linear(self, node: Node, x: Any, cut: Cut = WHOLE) -> Any:
         if not isinstance(x, _Later):
@@ -103,10 +124,12 @@ class NpuOperators(Operators):
     def rms_norm(self, node: Node, x: Any, factor: Tensor | float = 1.0) -> Any:
         """An encoder never writes its residual's first channel, so this is its layer norm too."""
         x = self.ops.add(f"{x.scope}.sum", x.ordinary, x.outliers) if isinstance(x, _Halves) else x
-        if not node.part:
+        if not node.part and bool((torch.as_tensor(factor) == 1).all()):
             return self.ops.normalize(node.name, x, node.settings["eps"])
         unit = self.ops.normalize(f"{node.name}.unit", x, node.settings["eps"])
-        return self.ops.scale(node.name, unit, self.ops.weight(node.part_name) * factor)
+        return self.ops.scale(
+            node.name, unit, (self.ops.weight(node.part_name) if node.part else torch.ones(1)) * factor
+        )
 
     def silu(self, node: Node, x: Any) -> Any:
         return self.ops.multiply(node.name, x, self.ops.sigmoid(f"{node.scope}.sigmoid", x))
@@ -142,10 +165,29 @@ class NpuOperators(Operators):
         return self.ops.transpose(x, node.settings["order"])
 
     def attention(self, node: Node, *inputs: _Later) -> Any:
-        heads = (partial(self._head, self._nodes[name], x) for name, x in zip(node.inputs, inputs, strict=True))
-        result, new = attend(self.ops, node, self._placement, self._past.get(node.scope), *heads)
-        self._new |= {node.scope: new} if new else {}
-        return result
+        ops, owner = self.ops, self.graph.cache_owners[node.name]
+        q, k, v = (
+            partial(self._head, self.graph.by_name[name], x) for name, x in zip(node.inputs, inputs, strict=True)
+        )
+        if not (node.attention.is_causal and self._placement):
+            return attend_to_all(ops, node, q, k, v)
+        if node.name == owner.name:
+            new = new_entries(ops, node, k, v)
+            self._new[node.scope] = Cache(ops.concat(new.keys, axis=1), ops.concat(new.values, axis=1))
+            self._seen[node.scope] = after_past(ops, new, self._past.get(node.scope))
+        elif owner.scope not in self._seen:
+            whole, heads = self._given[owner.scope], owner.attention.kv_heads
+            new = Cache([*ops.split(whole.keys, heads, 1)], [*ops.split(whole.values, heads, 1)])
+            self._seen[owner.scope] = after_past(ops, new, self._past.get(owner.scope))
+        return attend(ops, node, owner, self._placement.masks[node.name], q, self._seen[owner.scope])
+
+    def delay(self, node: Node, x: Any) -> Any:
+        assert self._placement is not None
+        scope, most = node.scope, max(n.settings["steps"] for n in self._nodes.values() if n.op == "delay")
+        if scope not in self._seen:
+            where = (cache_heads(self.graph), self._placement.positions, self._past.get(scope))
+            self._seen[scope], self._new[scope] = with_history(self.ops, scope, x, most, *where)
+        return self.ops.slice(self._seen[scope], 2, start := most - node.settings["steps"], start + x.shape[2])
 
     def _head(self, node: Node, known: _Later, name: str, cut: Cut) -> Any:
         """Compute one head of a node. The cut's factor goes into the last weight on the way."""
@@ -153,7 +195,10 @@ class NpuOperators(Operators):
         if node.op == "linear":
             return self.linear(node, known[node.inputs[0]], cut)
         if node.op == "rms_norm":
-            return self.rms_norm(node, inner(f"{name}.raw", Cut(cut.rows)), cut.factor)
+            normed = self.rms_norm(node, inner(f"{name}.raw", Cut(cut.rows)), cut.factor)
+            return (
+                normed if cut.shift is None else self.ops.add(name, normed, self.ops.rows(name, cut.shift[None], None))
+            )
         if node.op != "rope":
             return inner(name, cut)
         assert self._placement is not None

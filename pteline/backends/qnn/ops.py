@@ -54,7 +54,7 @@ class Ops(Protocol[T]):
     outliers: Mapping[str, list[int]]
     cache_norms: Mapping[str, CacheNorm]
 
-    def embed(self, name: str, tokens: T) -> T: ...
+    def embed(self, name: str, tokens: T, part: str) -> T: ...
 
     def enter(self, name: str, x: T) -> T:
         """From a runner's float32 into the graph's arithmetic."""
@@ -96,6 +96,11 @@ class Ops(Protocol[T]):
     def convert(self, name: str, x: T) -> T: ...
 
     def split(self, x: T, count: int, axis: int) -> Sequence[T]: ...
+
+    def slice(self, x: T, axis: int, start: int, stop: int) -> T: ...
+
+    def take(self, x: T, axis: int, table: Tensor, position: T) -> T:
+        """The entries along an axis whose indices are the table's row at one position."""
 
     def concat(self, parts: Sequence[T], axis: int) -> T: ...
 

@@ -14,7 +14,7 @@ from pteline.runtime.contracts import DECODE_METHOD, PREFILL_METHOD
 DELEGATE_ID = "QnnBackend"
 OPTIONS_KEY = "qnn_compile_spec"
 # The families to which the runner passes a second mask, and its names for them.
-WINDOW_MASK_RUNNERS = {"gemma2": "gemma2", "gemma3_text": "gemma3"}
+WINDOW_MASK_RUNNERS = {"gemma2": "gemma2", "gemma3_text": "gemma3", "gemma4_text": "gemma4"}
 _Tunable = Annotated[int | Literal["auto"] | None, AnyCase, UnlessNone]
 
 

@@ -118,7 +118,7 @@ def quantize_encoder_with_ranges(
 
 def _outliers(graph: Graph, setup: Setup) -> dict[str, list[int]]:
     found, factors = {}, factors_of(graph, setup)
-    for part in Structure(graph).gated_linears():
+    for part in (part for part in Structure(graph).gated_linears() if graph.by_name[part].scope.endswith(".mlp")):
         power = setup.statistics[part + MEAN_SQUARES] / factors.get(part, 1) ** 2
         ordinary = power.topk(min(_MOST_OUTLIERS + 1, len(power))).values[-1]
         if power.max() > _OUTLIER_LAYER * ordinary:

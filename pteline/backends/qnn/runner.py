@@ -66,7 +66,8 @@ def _version_of(spec: ModelSpec, frontend: Frontend) -> tuple[str, str | None]:
     if spec.medium:
         return "smolvlm", "<end_of_utterance>"
     if spec.model_type in WINDOW_MASK_RUNNERS:
-        return WINDOW_MASK_RUNNERS[spec.model_type], _VERSION_STOPS["gemma"]
+        version = WINDOW_MASK_RUNNERS[spec.model_type]
+        return version, "<turn|>" if version == "gemma4" else _VERSION_STOPS["gemma"]
     versions = {stop: version for version, stop in _VERSION_STOPS.items()}
     if stop := next((stop for stop, is_added in frontend.stops.items() if is_added and stop in versions), None):
         return _CHATML_VERSIONS.get(spec.model_type, versions[stop]) if stop == "<|im_end|>" else versions[stop], stop

@@ -8,17 +8,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from pteline.backends.qnn.attention import place
+from pteline.backends.qnn.caches import cache_heads, cache_sizes
 from pteline.backends.qnn.operators import NpuOperators
 from pteline.backends.qnn.ops import MASK, WHOLE, Cache, Cut
 from pteline.evaluation.logits import Logits
 from pteline.ir.devices import CPU, best_device, on_device
-from pteline.ir.graph import Block
+from pteline.ir.graph import TOKENS, Block, by_name
 from pteline.ir.interpreter import value_of
 from pteline.ir.lookahead import Lookahead
 from pteline.ir.passes import from_embeddings
 from pteline.ir.streaming import OnBlock, inputs_of
 from pteline.ir.torch_operators import TorchOperators
-from pteline.model.spec import EMBEDDING
 from pteline.quant.encodings import CacheNorm, Encodings
 from pteline.quant.simulation import QuantizedModel
 from pteline.runtime.hybrid import HIDDEN, StaticModel
@@ -58,8 +58,8 @@ class Simulator:
         self.round, self.plain = rounding or _rounding_of(model.encodings), TorchOperators(on_device(model, device))
         self._device = device  # constants arrive on the CPU
 
-    def embed(self, name: str, tokens: Tensor) -> Tensor:
-        return self.round(name, self.plain.read(EMBEDDING)[0][tokens][None])
+    def embed(self, name: str, tokens: Tensor, part: str) -> Tensor:
+        return self.round(name, self.plain.read(part)[0][tokens][None])
 
     def enter(self, name: str, x: Tensor) -> Tensor:
         return self.convert(name, x)
@@ -117,6 +117,12 @@ class Simulator:
     def split(self, x: Tensor, count: int, axis: int) -> Sequence[Tensor]:
         return x.chunk(count, axis)
 
+    def slice(self, x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+        return x.narrow(axis, start, stop - start)
+
+    def take(self, x: Tensor, axis: int, table: Tensor, position: Tensor) -> Tensor:
+        return x.index_select(axis, table[position].flatten().to(self._device))
+
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
 
@@ -149,17 +155,21 @@ class NpuLogits(Logits):
     def _residuals(
         self, texts: list[list[int]], pasts: list[dict[str, Any]] | None, on_block: OnBlock | None
     ) -> list[Tensor]:
-        first, *layers, _ = self._operators.graph.blocks
+        first, *layers, _ = (graph := self._operators.graph).blocks
         edge = self._operators.edge_of([first]).name  # the tokens, or what the runner makes of them
-        taken = (
+        taken = [
             value_of(self._whole.nodes, values, edge, self._ops.plain) for values in inputs_of(texts, self._device)
-        )
-        residuals = [self._operators.run([first], x)[0] for x in taken]
+        ]
+        residuals, caches = [self._operators.run([first], x)[0] for x in taken], pasts or [{} for _ in texts]
+        openings = [self._operators.read_again(layers, *pair) for pair in zip(taken, residuals, strict=True)]
+        starts = [next((cache.keys.shape[3] for cache in held.values()), 0) for held in caches]
+        del taken
         for done, layer in enumerate(layers, start=1):
             self.forget()
-            for number, text in enumerate(texts):
-                past = pasts[number].setdefault(layer.name, {}) if pasts else {}
-                residuals[number] = self._run_in_chunks(layer, residuals[number], text, past)
+            read_later = cache_sizes(graph, by_name(layers[done:]).values())
+            for n, text in enumerate(texts):
+                residuals[n] = self._run_in_chunks(layer, residuals[n], openings[n], text, caches[n], starts[n])
+                caches[n] = caches[n] if pasts else {key: x for key, x in caches[n].items() if key in read_later}
             if on_block:
                 on_block(done, len(layers))
         self.forget()
@@ -173,46 +183,66 @@ class NpuLogits(Logits):
 
     def as_static(self, chunk: int, context: int, lookahead: Lookahead | None = None) -> StaticModel:
         """Return graphs that the host runtime drives as it does a file's. Their masks and caches are floats."""
-        graph = self._operators.graph
-        layers = graph.with_op("attention")
+        (first, *blocks), sizes = (graph := self._operators.graph).blocks, cache_sizes(self._operators.graph)
 
         @torch.no_grad()
         def method(inputs: list[Tensor]) -> list[Tensor]:
-            x, mask, *rest = (each.to(self._device) for each in inputs)
-            positions, caches = rest[0].cpu() if rest else None, rest[1:]
-            past = dict(zip((n.scope for n in layers), map(Cache, caches, caches[len(layers) :]), strict=False))
-            placement = place(self._ops, graph.nodes, x.shape[1], context, self._ops.convert(MASK, mask), positions)
-            made = list[Cache[Tensor]]()
-            for block in graph.blocks:
-                x, new = self._operators.run([block], x, placement, past)
-                made += new.values()
+            tokens, mask, *rest = (each.to(self._device) for each in inputs)
+            positions, caches, made = rest[0].cpu() if rest else None, rest[1:], dict[str, Cache[Tensor]]()
+            past = dict(zip(sizes, map(Cache, caches, caches[len(sizes) :]), strict=False))
+            placement = place(
+                self._ops, graph.nodes, tokens.shape[1], context, self._ops.convert(MASK, mask), positions
+            )
+            opening = self._operators.read_again(blocks, tokens, x := self._operators.run([first], tokens)[0])
+            for block in blocks:
+                x, new = self._operators.run([block], x, placement, past, opening | made)
+                made |= new
                 self.forget()
-            return [each.cpu() for each in (x[0], *(cache.keys for cache in made), *(cache.values for cache in made))]
+            return [
+                y.cpu()
+                for y in (x[0], *(each.keys for each in made.values()), *(each.values for each in made.values()))
+            ]
 
-        shape, length = layers[0].attention, lookahead.length if lookahead else 1
-        sizes = (chunk, context, len(layers), shape.kv_heads, shape.key_size)
-        return StaticModel(method, method, *sizes, decode_length=length, lookahead=lookahead)
+        shape, length = (chunk, context, cache_heads(graph), list(sizes.values())), lookahead.length if lookahead else 1
+        return StaticModel(method, method, *shape, decode_length=length, lookahead=lookahead)
 
-    def _run_in_chunks(self, layer: Block, x: Tensor, text: list[int], past: dict[str, Cache[Tensor]]) -> Tensor:
-        results, start = [], next((cache.keys.shape[3] for cache in past.values()), 0)
-        for chunk in x.split(_CHUNK, 2):
-            stop = start + (length := chunk.shape[2])
+    def _run_in_chunks(
+        self,
+        layer: Block,
+        x: Tensor,
+        opening: dict[str, Tensor],
+        text: list[int],
+        held: dict[str, Cache[Tensor]],
+        first: int,
+    ) -> Tensor:
+        """`held` has each cache up to `first`, or for an earlier layer to the end of the text. It gains its own."""
+        results, scopes = [], cache_sizes(self._operators.graph, layer.nodes)
+        own = [scope for scope in scopes if any(node.scope == scope for node in layer.nodes)]
+        for start in range(first, first + x.shape[2], _CHUNK):
+            rows = slice(start - first, start - first + _CHUNK)
+            stop = start + (length := (chunk := x[:, :, rows]).shape[2])
             mask = self._ops.convert(MASK, torch.full((1, 1, length, stop), HIDDEN).triu(start + 1).to(self._device))
             placement = place(
                 self._ops, layer.nodes, length, stop, mask, torch.arange(start, stop)[None] if start else None
             )
-            result, new = self._operators.run([layer], chunk, placement, past)
-            for scope, old in past.items():
-                new[scope] = Cache(
-                    torch.cat([old.keys, new[scope].keys], 3), torch.cat([old.values, new[scope].values], 2)
-                )
+            past = {scope: _between(held[scope], 0, start) for scope in scopes if start}
+            given: dict[str, Any] = {
+                name: y[:, rows] if name == TOKENS else y[:, :, rows] for name, y in opening.items()
+            }
+            given |= {scope: _between(held[scope], start, stop) for scope in scopes if scope not in own}
+            result, new = self._operators.run([layer], chunk, placement, past, given)
+            for scope, added in new.items():
+                old = past.get(scope) or _between(added, 0, 0)
+                held[scope] = Cache(torch.cat([old.keys, added.keys], 3), torch.cat([old.values, added.values], 2))
             results.append(result)
-            past |= new
-            start = stop
-        for scope, cache in past.items():
+        for scope in own:
             if self.on_cache:
-                self.on_cache(text, scope, Cache(cache.keys.cpu(), cache.values.cpu()))
+                self.on_cache(text, scope, Cache(held[scope].keys.cpu(), held[scope].values.cpu()))
         return torch.cat(results, 2)
+
+
+def _between(cache: Cache[Tensor], start: int, stop: int) -> Cache[Tensor]:
+    return Cache(cache.keys[..., start:stop], cache.values[:, :, start:stop])
 
 
 @torch.no_grad()

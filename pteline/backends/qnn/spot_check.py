@@ -46,11 +46,14 @@ class EmulatorCall:
 
 
 def plan_calls(
-    context: int, chunk: int | None, parameters: int, first_decoded: int, decode_length: int = 1
+    context: int, chunk: int | None, parameters: int, first_decoded: int, decode_length: int = 1, in_order: bool = False
 ) -> list[EmulatorCall]:
-    """Return calls of both methods at both ends of the context. `chunk` is None if there is no prefill graph."""
+    """Return calls of both methods at both ends of the context. `chunk` is None if there is no prefill graph.
+
+    `in_order` is for a graph that takes a call's rows to follow one another.
+    """
     count = (4 if parameters >= _LARGE else 6 if parameters >= _SMALL else 12) * (1 if chunk else 2)
-    prefill = _prefill_calls(context, chunk, parameters) if chunk else []
+    prefill = _prefill_calls(context, chunk, parameters >= _LARGE and not in_order) if chunk else []
     last = range(context)[-count:]
     reached = min(last.start, prefill[-1].positions[-1] + 1 if prefill else context)
     others = (range(first_decoded if chunk else 0, context)[:count], range(reached)[-count:])
@@ -69,8 +72,8 @@ def _decode_call(start: int, length: int, context: int) -> EmulatorCall:
     return EmulatorCall(False, tuple(filter(None, (range(start, fork), range(fork, start + length)))))
 
 
-def _prefill_calls(context: int, chunk: int, parameters: int) -> list[EmulatorCall]:
-    if parameters >= _LARGE and 2 * _PREFILL_POSITIONS <= chunk <= context // 2:
+def _prefill_calls(context: int, chunk: int, as_one: bool) -> list[EmulatorCall]:
+    if as_one and 2 * _PREFILL_POSITIONS <= chunk <= context // 2:
         # One call serves both ends. It still passes the longest prompt that the stock runner takes.
         opening = max(_PREFILL_POSITIONS, chunk // 4)
         return [EmulatorCall(True, (range(opening), range(context - chunk, context - opening)))]

@@ -5,7 +5,7 @@ from pteline.backends.xnnpack.options import XnnpackOptions
 from pteline.deferred import Job, deferred_imports
 from pteline.errors import InputError
 from pteline.ir.graph import MEDIA, Graph, Part
-from pteline.model.graphs import media_graph_of
+from pteline.model.graphs import graph_of, media_graph_of
 from pteline.model.reader import Checkpoint
 from pteline.model.spec import ModelSpec
 from pteline.quant.encodings import WeightEncoding
@@ -18,6 +18,7 @@ with deferred_imports():
 
 _ENCODER_BYTES, _ENCODER_LAYER_BYTES = 40_000, 16_000
 _PAGED_BYTES, _PAGED_LAYER_BYTES = 25_000, 10_000
+_OPERATOR_BYTES = {"delay": 2_000, "delta_rule": 14_000, "embedding": 12_000, "sigmoid": 1_000}
 _FOURIER_BYTES, _BAND_BYTES = 650_000, 804  # for Whisper's frames of 400 samples
 
 
@@ -51,7 +52,9 @@ class Xnnpack(Backend[XnnpackOptions]):
     def overhead_bytes(self, spec: ModelSpec, options: XnnpackOptions) -> int:
         extras = spec.qk_norm + spec.post_norms + (spec.activation != "silu")
         each_layer = 14_500 + 4_000 * extras
-        size = 16_000 + each_layer * spec.num_hidden_layers + 8 * spec.hidden_size + 4 * spec.head_dim**2
+        size = 16_000 + each_layer * spec.num_hidden_layers + 8 * spec.hidden_size
+        size += sum(4 * width**2 for width in set(map(spec.head_dim_of, range(len(spec.attention)))) or [spec.head_dim])
+        size += sum(_OPERATOR_BYTES.get(node.op, 0) for layer in graph_of(spec).layers for node in layer.nodes)
         size += (_PAGED_BYTES + _PAGED_LAYER_BYTES * spec.num_hidden_layers) * (options.attention == "paged")
         if media := media_graph_of(spec):
             size += _ENCODER_BYTES + _ENCODER_LAYER_BYTES * len(media.layers)

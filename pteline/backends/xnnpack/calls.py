@@ -54,7 +54,8 @@ class Calls(Modules):
         self._tables = {
             node.name: XnnpackModules(self.model).embedding(node) for node in self.model.graph.with_op("embedding")
         }
-        shared = [table for table in self._tables.values() if self.model.encodings.shared_table]
+        first = [node.name for node in self.model.graph.blocks[0].nodes if self.model.encodings.shared_table]
+        shared = [table for name, table in self._tables.items() if name in first]
         self._held = dict(named_bytes(tensor) for table in shared for tensor in table.buffers())
         self.aliases: dict[str, bytes] = {}
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from pteline.backends.modules import Applied, Modules
 from pteline.ir.graph import Node
 from pteline.ir.rope import rotate_half
+from pteline.model.spec import EMBEDDING
 from pteline.quant.encodings import WeightEncoding
 from pteline.quant.forms import EMBEDDING_MIX, HEAD_COMMON
 
@@ -51,7 +52,9 @@ class XnnpackModules(Modules):
         """
         (codes, scales), encodings = super().codes_and_scales(node), self.model.encodings
         is_swapped = encodings.shared_table and HEAD_COMMON in encodings.weights
-        if is_swapped and (node.op == "embedding" or node.part_name == EMBEDDING_MIX):
+        if is_swapped and (
+            node.part_name in (EMBEDDING, EMBEDDING_MIX) or (node.op, node.part_name) == ("embedding", HEAD_COMMON)
+        ):
             codes = codes.view(len(codes), -1, 2).flip(2).flatten(1)
         return codes, scales
 

@@ -1,7 +1,8 @@
 """Cutting a graph into pieces that each become one delegate call, and the nodes that stock kernels run.
 
-A piece is linears with the arithmetic around them, and reaches at most from one attention to the next. So the file is
-the same however many shards it was lowered in. XNNPACK cannot slice a tensor of dynamic size, so that stays out.
+A piece is linears with the arithmetic around them, and reaches at most from where one layer mixes tokens to where the
+next does. So the file is the same however many shards it was lowered in. XNNPACK cannot slice a tensor of dynamic size,
+so that stays out.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pteline.backends.modules import GraphModule
-from pteline.ir.graph import POSITIONS, Graph, Node
+from pteline.ir.graph import POSITIONS, STATEFUL, Graph, Node
 from pteline.ir.passes import for_last_tokens
 
 # A delegate resizes itself to its inputs at every call, so tracing with a fixed count gives the same bytes as tracing
@@ -48,7 +49,8 @@ def cut_graph(graph: Graph) -> tuple[list[Node], dict[str, Piece]]:
     """Return nodes in which each piece is a `call`, and a `pick` for each of its results; and the pieces by name."""
     graph, nodes, pieces = for_last_tokens(graph), list[Node](), dict[str, Piece]()
     every, blocks = graph.nodes, {node.name: block.name for block in graph.blocks[::-1] for node in block.nodes}
-    starts = [place for place, node in enumerate(every) if node.op == "attention"]
+    mixers = {blocks[node.name]: place for place, node in list(enumerate(every))[::-1] if node.op in STATEFUL}
+    starts = sorted([*mixers.values(), *(place for place, node in enumerate(every) if node.op == "attention")])
     for stretch in (every[start:stop] for start, stop in pairwise([0, *starts, len(every)])):
         for group in _groups(stretch, graph):
             if len(group) == 1 and group[0].op != "linear":
@@ -77,7 +79,10 @@ def _groups(waiting: list[Node], graph: Graph) -> Iterator[list[Node]]:
     while left:
         yield from ([node] for node in take(False))
         for group in _connected(take(True)):
-            yield from [group] if any(node.op == "linear" for node in group) else ([node] for node in group)
+            # Little arithmetic is not worth a call. A convolution's taps are.
+            ops = {each.op for node in group for each in (node, *map(graph.by_name.__getitem__, node.inputs))}
+            is_piece = any(node.op == "linear" for node in group) or "delay" in ops
+            yield from [group] if is_piece else ([node] for node in group)
 
 
 def _can_delegate(node: Node, graph: Graph) -> bool:

@@ -54,7 +54,8 @@ class _RotatedWeights:
         if part in residual.tables or part == MEDIA:
             return self._times_r1(tensor)
         if part in residual.readers and role == "weight":
-            tensor = self._times_r1(tensor, self._weights[f"{residual.readers[part]}.weight"].float())
+            norm = residual.readers[part]
+            tensor = self._times_r1(tensor, self._weights[f"{norm}.weight"].float() if norm else 1.0)
         if part in self._outputs and role == "weight":
             r2 = self._outputs[part].to(tensor.device)
             tensor = (tensor.float().view(len(tensor), -1, len(r2)) @ r2).view(tensor.shape)
