@@ -11,9 +11,9 @@ import psutil
 from measuring import CONFIG, PTELINE, cost_of, new_folder_parser, parsed, report
 from pteline.cache.step import STAGES
 from pteline.checkpoint.source import fetch
-from random_checkpoint import write_random_8b
+from random_checkpoint import SHAPES, write_random
 
-_SETTINGS_AT_8B = ["max_memory=16GB", "targets.cpu.effort=draft", "targets.cpu.max_seq_len=512"]
+_RANDOM_SETTINGS = ["max_memory=16GB", "targets.cpu.effort=draft", "targets.cpu.max_seq_len=512"]
 
 
 class StageCosts:
@@ -37,8 +37,8 @@ class StageCosts:
 
 
 def measure(size: str, targets: list[str], folder: Path) -> dict:
-    if size == "8B":
-        settings = [f"model.source={write_random_8b(folder / 'checkpoint')}", *_SETTINGS_AT_8B]
+    if size in SHAPES:
+        settings = [f"model.source={write_random(size, folder / 'checkpoint')}", *_RANDOM_SETTINGS]
     else:
         fetch(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct")
         settings = [f"model.source={model}"]
@@ -60,7 +60,7 @@ def measure(size: str, targets: list[str], folder: Path) -> dict:
 
 def main() -> None:
     parser = new_folder_parser(__doc__)
-    parser.add_argument("--sizes", default="135M,360M,1.7B", help="of SmolLM2; or 8B, which is random and a draft")
+    parser.add_argument("--sizes", default="135M,360M,1.7B", help=f"of SmolLM2; or random drafts: {', '.join(SHAPES)}")
     parser.add_argument("--target", action="append", default=[], help="cpu or sm8650; both if not given")
     given = parsed(parser)
     report({size: measure(size, given.target, given.folder / size) for size in given.sizes.split(",")}, given.folder)

@@ -179,7 +179,9 @@ def whole_qwen(folder):
 def whole_gemma(folder):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     tower = sizes | {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
-    config = transformers.Gemma4Config(text_config=SHAPE | GEMMA4, vision_config=tower, audio_config=sizes)
+    config = transformers.Gemma4Config(
+        text_config=SHAPE | GEMMA4 | {"pad_token_id": 0}, vision_config=tower, audio_config=sizes
+    )
     (model := randomize(transformers.Gemma4ForConditionalGeneration(config))).save_pretrained(folder)
     # The published files have this form of the config, and projections in the layers that never use them.
     text = json.loads((folder / "config.json").read_text())["text_config"] | {"global_head_dim": 32}

@@ -1,6 +1,7 @@
 """Each family and each form of checkpoint against its own library, through the real compilers."""
 
 import json
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -105,7 +106,8 @@ def test_the_emulator_matches_the_simulation_and_the_npus_graph_in_float_the_ref
     session = HybridSession(graphs, SmartMask)
     actual = torch.cat([session.feed_all(TOKENS[:PROMPT]), *(session.feed_all([t]) for t in TOKENS[PROMPT:][:3])])
     simulated = npu_logits(built["quantize npu"], TOKENS[: PROMPT + 3])
-    assert min(sqnr_db(simulated, actual), sqnr_db(simulated[-3:], actual[-3:])) > 45
+    least = 45 - 10 * math.log10(spec.num_hidden_layers / 3)  # each layer's kernels add as much noise
+    assert min(sqnr_db(simulated, actual), sqnr_db(simulated[-3:], actual[-3:])) > least
     assert sqnr_db(case.expected[: PROMPT + 3], actual) > 22
     if spec.smallest_window(CONTEXT) or row == "lfm2":
         with pytest.raises(InputError, match="Use smart_mask"):
