@@ -30,9 +30,12 @@ import command_server  # noqa: E402
 import s3_server  # noqa: E402
 from bundles import S3Remote  # noqa: E402
 from project import AUTHOR, CONFIG, Project, share_stamps  # noqa: E402
+from pteline.runtime.kernels import limit_threads  # noqa: E402
 from pteline.store import s3  # noqa: E402
 from tiny import save_tiny  # noqa: E402
 
+if os.environ.get("OMP_NUM_THREADS") == "1":  # the runtime's threads spin while another worker has their core
+    limit_threads(1)
 os.environ.update(AUTHOR)
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -28,7 +28,7 @@ def export_and_partition(
 ) -> None:
     load_kernels()
     graph = (model := QuantizedModel(quantized)).graph
-    body = GraphModule(for_last_tokens(graph).nodes, [graph.result], Modules(model))
+    body = GraphModule(for_last_tokens(graph, shares_caches=True).nodes, [graph.result], Modules(model))
     methods = {"forward": CachedDecoder(body, max_seq_len, prefill_ar_len).exported()}
     write_program(
         out / MODEL_FILE, methods, metadata_of(graph, tokens, max_seq_len, prefill_ar_len), backend().partitioners()

@@ -1,6 +1,7 @@
 """A decoder as the stock runners call it, around ExecuTorch's fused cache and attention kernels."""
 
 from functools import cache
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -62,11 +63,13 @@ class CachedDecoder(nn.Module):
             **{node.name: DeltaRule(node, shapes[node.inputs[1]][-1]) for node in body.with_op("delta_rule")},
         }
         self.holders: Any = nn.ModuleList(holders.values())
+        self._late = {node.name for node in dropwhile(lambda node: node.op != "last", body.nodes)}  # have one token
         self._places = {name: place for place, name in enumerate(holders)}
 
     def forward(self, x: Tensor, position: Tensor) -> Tensor:
         start, opening, written = position[0].item(), cache(lambda: Opening(position)), dict[str, Any]()
         positions = torch.arange(x.shape[1]) + position if self.form == "start_pos" else position
+        last_position = cache(lambda: start + (x.shape[1] - 1))
         ring_for = cache(lambda slots, window: window and _ring(positions, self.context, slots, window))
 
         def attend(node: Node, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -74,6 +77,8 @@ class CachedDecoder(nn.Module):
             ring = ring_for(attention.slots, attention.layer.window)
             if name not in written:
                 written[name] = attention.write(k, v, start, ring)
+            if node.name in self._late:
+                return attention(q, last_position(), ring and (ring[0], ring[1].select(0, -1).unsqueeze(0)))
             return attention(q, start, ring)
 
         def delay(node: Node, x: Tensor) -> Tensor:

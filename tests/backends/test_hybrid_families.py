@@ -45,7 +45,13 @@ TOKENS = random_tokens(40)
 
 
 def project_of(folder, family, target):
-    save_tiny(folder / "checkpoint", model_type=family, **SHAPES[family])
+    """The tiny models' gates are set for two layers, so these four or five each add half as much to the residual."""
+
+    def halve(tensors):
+        for name, tensor in tensors.items():
+            tensor.mul_(0.5 if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1)
+
+    edit_tensors(save_tiny(folder / "checkpoint", model_type=family, **SHAPES[family]) / "model.safetensors", halve)
     write_config(folder, it=target)
     return Project(folder, "it")
 
@@ -67,7 +73,7 @@ def case(family, target, recipe, is_sampled=False):
         *(case(f, NPU, recipe) for f in ("lfm2", "gemma4_text") for recipe in ("16a8w", "16a4w_block", "fp16")),
         case("lfm2", NPU, "16a8w_kv8", is_sampled=True),
         case("gemma4_text", NPU, "16a8w_kv8", is_sampled=True),
-        case("gemma4_text", {**CPU, "backend": "openvino"}, "8w"),
+        case("gemma4_text", {**CPU, "backend": "openvino", "num_sharding": None}, "8w"),
     ],
 )
 def test_in_three_shards_it_passes_the_gates_within_its_planned_size(family, target, tmp_path):
@@ -129,6 +135,7 @@ def test_qualcomms_runner_writes_transformers_best_tokens_after_padded_chunks(fa
     built = (project := project_of(tmp_path, family, NPU)).build_here(LOWERED)
     (request := project.request()).checkpoint.tokenizer().write(tmp_path)
     model, theirs = built[LOWERED] / "model.pte", load_model(tmp_path / "checkpoint")
+    session = HybridSession(static_model(load_program(model)), SmartMask)
     script(tmp_path / "runner", launcher("qnn_llama_runner", kind))
     flags = [f"--{name}={value}" for name, value in request.targets[0].runner.flags.items()]
     for length in (1, CHUNK + 1, 2 * CHUNK + 5):
@@ -137,10 +144,8 @@ def test_qualcomms_runner_writes_transformers_best_tokens_after_padded_chunks(fa
         subprocess.run(
             ["./runner", *flags, *files, "--temperature=0", f"--seq_len={length + 8}"], cwd=tmp_path, check=True
         )
-        written, session = (
-            (tmp_path / "outputs.txt").read_bytes(),
-            HybridSession(static_model(load_program(model)), SmartMask),
-        )
+        written = (tmp_path / "outputs.txt").read_bytes()
+        session.reset()
         for _ in range(8):
             tokens.append(int(session.feed(tokens[session.position :]).argmax()))
         rows = logits_of(theirs, tokens)[length - 1 : -1]

@@ -98,4 +98,5 @@ def record_graph(model: QuantizedModel, layers: range, length: int, context: int
     outputs[blocks[-1].result] = ops.reshape(x, *x.shape[1:]) if blocks[-1].result == graph.result else x
     for scope, cache in new.items():
         outputs |= {cache_names(scope).keys: cache.keys, cache_names(scope).values: cache.values}
-    return Netlist(ops.nodes, inputs, outputs)
+    read = {wire for node in ops.nodes for wire in node.inputs}  # a shard without attention needs no mask
+    return Netlist(ops.nodes, {name: wire for name, wire in inputs.items() if wire in read}, outputs)

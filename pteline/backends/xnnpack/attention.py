@@ -21,11 +21,13 @@ _TRACED_TOKENS, _TRACED_KEYS = 5, 7  # any numbers above 1 give the same bytes
 
 
 def rewrite_attention(program: Any, method: str, layers: Sequence[AttentionShape]) -> None:
-    code, waiting, rewriter = Instructions(program, method), list(layers), None
+    code, waiting, rewriters = Instructions(program, method), list(layers), dict[int, _Rewriter]()
     for instruction in code.earlier:
         if arguments := code.arguments(instruction, "llama::custom_sdpa"):
-            rewriter = rewriter or _Rewriter(code, arguments[0], arguments[3])
-            rewriter.attend(waiting.pop(0), instruction, arguments)
+            # Layers that take only the last token have a position and masks of their own.
+            if (most := code.sizes(arguments[0])[1]) not in rewriters:
+                rewriters[most] = _Rewriter(code, arguments[0], arguments[3])
+            rewriters[most].attend(waiting.pop(0), instruction, arguments)
         else:
             code.write(instruction)
 

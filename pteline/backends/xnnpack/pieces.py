@@ -47,7 +47,7 @@ def sized(node: Node, count: int) -> list[int]:
 
 def cut_graph(graph: Graph) -> tuple[list[Node], dict[str, Piece]]:
     """Return nodes in which each piece is a `call`, and a `pick` for each of its results; and the pieces by name."""
-    graph, nodes, pieces = for_last_tokens(graph), list[Node](), dict[str, Piece]()
+    graph, nodes, pieces = for_last_tokens(graph, shares_caches=True), list[Node](), dict[str, Piece]()
     every, blocks = graph.nodes, {node.name: block.name for block in graph.blocks[::-1] for node in block.nodes}
     mixers = {blocks[node.name]: place for place, node in list(enumerate(every))[::-1] if node.op in STATEFUL}
     starts = sorted([*mixers.values(), *(place for place, node in enumerate(every) if node.op == "attention")])
