@@ -65,17 +65,18 @@ def cost_of(
     }
 
 
-def cold_run(target: str, folder: Path, effort: str = "default") -> tuple[dict[str, float], Path]:
-    """Of the shipped config: its cost, and its bundle."""
-    options = ["--target", target, "--set", f"targets.{target}.effort={effort}", "--workspace", "workspace", "--json"]
+def cold_run(target: str, folder: Path, model: str = MODEL, **keys: object) -> tuple[dict[str, float], Path]:
+    """Of the shipped config, with these keys of its target changed: its cost, and its bundle."""
+    settings = [f"model.source={model}", *(f"targets.{target}.{key}={value}" for key, value in keys.items())]
+    options = [*(f"--set={each}" for each in settings), f"--target={target}", "--workspace=workspace", "--json"]
     cost = cost_of([*PTELINE, "run", CONFIG, *options], folder)
     summary = json.loads((folder / "out").read_text())["targets"][target]
     lowering = sum(summary["stages"][stage]["seconds"] for stage in ("shard", "lower"))
     return cost | {"shard and lower, all steps summed (s)": round(lowering)}, Path(summary["bundle"])
 
 
-def accuracy_of(model: Path, text: Path) -> dict[str, float]:
-    command = [*PTELINE, "eval", str(model), "--model", MODEL, "--text", str(text), "--json"]
+def accuracy_of(file: Path, text: Path, model: str = MODEL) -> dict[str, float]:
+    command = [*PTELINE, "eval", str(file), "--model", model, "--text", str(text), "--json"]
     score = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return {name: round(score[name], 4) for name in ("kl", "kl_standard_error", "perplexity", "top1")}
 

@@ -1,6 +1,5 @@
 """Tokens a second in the stock TextLLMRunner, beside export_llm's file. Run it on an idle machine."""
 
-import json
 import multiprocessing
 import resource
 import statistics
@@ -13,12 +12,13 @@ from pathlib import Path
 
 import psutil
 
-from measuring import CONFIG, PTELINE, cost_of, report
+from measuring import accuracy_of, cold_run, cost_of, report
 from pteline.checkpoint.source import fetch
 from pteline.runtime.kernels import load_kernels
-from xnnpack_peer import export_command
+from xnnpack_peer import CONTEXT, export_command
 
-_CONTEXT, _PROMPTS, _NEW_TOKENS, _ROUNDS = 2048, (256, 1500), 128, 5
+_MODEL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+_PROMPTS, _NEW_TOKENS, _ROUNDS = (256, 1500), 128, 5
 # Both files carry on with a repetition, so neither stops early. A sentence has ten tokens.
 _WORDS = ["The", "quick", "brown", "fox", "jumps", "over", "the", "lazy", "dog", "."]
 _NESTING = ("Method::execute", "DELEGATE_CALL", "OPERATOR_CALL")  # events that hold others
@@ -101,13 +101,10 @@ def _spread(values: list[float]) -> str:
 
 def export_both(size: str, folder: Path) -> dict[str, Path]:
     """Ours is a draft, since effort changes only the numbers in a file."""
-    checkpoint, peer = fetch(model := f"HuggingFaceTB/SmolLM2-{size}-Instruct"), folder / "export_llm"
+    checkpoint, peer = fetch(model := _MODEL.format(size)), folder / "export_llm"
     if not (peer / "peer.pte").exists():
-        cost_of(export_command(checkpoint, peer, _CONTEXT), peer)
-    settings = [f"model.source={model}", "targets.cpu.effort=draft", f"targets.cpu.max_seq_len={_CONTEXT}"]
-    options = [*(f"--set={each}" for each in settings), "--target=cpu", "--workspace=workspace", "--json"]
-    cost_of([*PTELINE, "run", CONFIG, *options], folder / "pteline")
-    bundle = Path(json.loads((folder / "pteline" / "out").read_text())["targets"]["cpu"]["bundle"])
+        cost_of(export_command(checkpoint, peer), peer)
+    _, bundle = cold_run("cpu", folder / "draft", model, max_seq_len=CONTEXT, effort="draft")
     return {f"{size} pteline": bundle / "model.pte", f"{size} export_llm": peer / "peer.pte"}
 
 
@@ -115,6 +112,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the files; those that are there are used again")
     parser.add_argument("--sizes", default="135M,360M", help="of SmolLM2")
+    parser.add_argument("--text", type=Path, help="WikiText-2's test split, to score accuracy on")
     given, results, files = parser.parse_args(), {}, {}
     for size in given.sizes.split(","):
         (folder := given.folder.absolute() / size).mkdir(parents=True, exist_ok=True)
@@ -122,6 +120,7 @@ def main() -> None:
         files |= models
         for name, figures in in_turns(models, ours.with_name("tokenizer.json")).items():
             results[name] = figures | {"file (MB)": round(models[name].stat().st_size / 1e6, 1)}
+            results[name] |= accuracy_of(models[name], given.text, _MODEL.format(size)) if given.text else {}
     for name, model in files.items():  # last, since the runtime's threads stay
         results[name] |= profile(model, given.folder / "profile.etdump")
     report(results, given.folder)

@@ -2,15 +2,15 @@
 
 from measuring import MODEL, accuracy_of, cold_run, cost_of, new_folder_parser, parsed, report
 from pteline.checkpoint.source import fetch
-from xnnpack_peer import export_command
+from xnnpack_peer import CONTEXT, export_command
 
 
 def main() -> None:
     given, checkpoint = parsed(new_folder_parser(__doc__)), fetch(MODEL)  # neither side is timed downloading
     ours, theirs = given.folder / "pteline", given.folder / "export_llm"
     peer_cost = cost_of(export_command(checkpoint, theirs), theirs)
-    cost, bundle = cold_run("cpu", ours)
-    draft_cost, draft = cold_run("cpu", given.folder / "draft", "draft")
+    cost, bundle = cold_run("cpu", ours, max_seq_len=CONTEXT)
+    draft_cost, draft = cold_run("cpu", given.folder / "draft", max_seq_len=CONTEXT, effort="draft")
     results = {"pteline": cost, "draft": draft_cost, "export_llm": peer_cost}
     models = {"pteline": bundle / "model.pte", "draft": draft / "model.pte", "export_llm": theirs / "peer.pte"}
     for name, model in models.items():

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from meta_checkpoint import write_meta_checkpoint
 
+CONTEXT = 2048
 
-def export_command(checkpoint: Path, folder: Path, context: int = 1024, chunk: int = 512) -> list[str]:
+
+def export_command(checkpoint: Path, folder: Path, chunk: int = 512) -> list[str]:
     """Prepare the peer's inputs in `folder`, and return the command that writes `folder/peer.pte`."""
     config = write_meta_checkpoint(checkpoint, folder)
     tokens = {"get_bos_id": config["bos_token_id"], "get_eos_ids": [config["eos_token_id"]]}
@@ -21,7 +23,7 @@ def export_command(checkpoint: Path, folder: Path, context: int = 1024, chunk: i
         },
         "model": {"use_kv_cache": True, "use_sdpa_with_kv_cache": True, "dtype_override": "fp32"},
         "quantization": {"qmode": "8da4w", "group_size": 32, "embedding_quantize": "8,0"},
-        "export": {"max_seq_length": chunk, "max_context_length": context, "output_name": str(folder / "peer.pte")},
+        "export": {"max_seq_length": chunk, "max_context_length": CONTEXT, "output_name": str(folder / "peer.pte")},
         "backend": {"xnnpack": {"enabled": True, "extended_ops": True}},
     }
     (folder / "export.yaml").write_text(json.dumps(settings))

@@ -116,7 +116,7 @@ class Backend(Generic[Options]):
 
     def overhead_bytes(self, spec: ModelSpec, options: Options) -> int:
         """Return what the file holds beside its weights, or a little more."""
-        return 40_000 + 90_000 * spec.num_hidden_layers
+        return 40_000 + 45_000 * sum(len(spec.layer_types_of(layer)) for layer in range(spec.num_hidden_layers))
 
     def lowering_bytes(self, spec: ModelSpec, options: Options, layers: range, shard_bytes: int) -> int:
         """Return the memory that lowering a shard takes."""

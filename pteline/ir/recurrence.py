@@ -12,8 +12,9 @@ def delay(x: Tensor, steps: int) -> Tensor:
     return functional.pad(x, (0, 0, steps, 0))[..., : x.shape[-2], :]
 
 
-def by_head(q: Tensor, k: Tensor, v: Tensor, rate: Tensor, decay: Tensor, a_log: Tensor, gain: float) -> list[Tensor]:
+def by_head(*inputs: Tensor, gain: float) -> list[Tensor]:
     """Return q, k, v, the logarithm of the decay, and the rate. Each is [1, heads, tokens, ...], with v's heads."""
+    q, k, v, rate, decay, a_log = inputs
     log_decay, repeats = functional.softplus(decay) * -a_log.exp(), v.shape[2] // k.shape[2]
     q, k, v, log_decay, rate = (x.transpose(1, 2) for x in (q, k, v, log_decay, rate * gain))
     return [*(x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in (q, k)), v, log_decay, rate]

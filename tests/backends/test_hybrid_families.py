@@ -50,6 +50,8 @@ def project_of(folder, family, target):
     def halve(tensors):
         for name, tensor in tensors.items():
             tensor.mul_(0.5 if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1)
+            # This one's input is normed, and so several times the size of attention's average of random values.
+            tensor.mul_(0.25 if name.endswith("linear_attn.out_proj.weight") else 1)
 
     edit_tensors(save_tiny(folder / "checkpoint", model_type=family, **SHAPES[family]) / "model.safetensors", halve)
     write_config(folder, it=target)
@@ -62,7 +64,7 @@ def verdict_of(project, *overrides):
 
 def case(family, target, recipe, is_sampled=False):
     marks = [needs_npu()] * (target is NPU) + [pytest.mark.exhaustive] * (not is_sampled)
-    return pytest.param(family, target | {"quantization": recipe}, id=f"{family}-{recipe}", marks=marks)
+    return pytest.param(family, target | {"quantization": recipe}, id=f"{family}-{target['backend']}-{recipe}", marks=marks)
 
 
 @pytest.mark.parametrize(

@@ -122,8 +122,8 @@ def dropped_gate():
     """The gate of attention, of a convolution or of a per-layer embedding is not applied, in one layer."""
 
     def change(node, graph):
-        is_gate = node.name in ("layers.3.attn.gated", "layers.1.conv.result", "layers.1.ple.gated")
-        return is_gate and [node.inputs[0], node.inputs[0]]
+        gated = {"layers.3.attn.gated": 0, "layers.1.conv.result": 0, "layers.1.ple.gated": 1}
+        return node.name in gated and 2 * [node.inputs[gated[node.name]]]
 
     return rewired(change)
 

@@ -136,9 +136,8 @@ class Qnn(Backend[QnnOptions]):
             (sum(n.attention.heads for n in graph.with_op("attention")), count) for graph, count in counted if graph
         ]
         others = sum(node.op in ("delay", "embedding") for layer in graph_of(spec).layers for node in layer.nodes)
-        return sum(count * (300_000 + 27_000 * each) for each, count in heads) + 30_000 * others * len(
-            options.ar_lengths
-        )
+        size = sum(count * (300_000 + 27_000 * each) for each, count in heads)
+        return size + 30_000 * others * len(options.ar_lengths)
 
     def lowering_bytes(self, spec: ModelSpec, options: QnnOptions, layers: range, shard_bytes: int) -> int:
         # The compiler takes as much for a weight of 4 bits as for one of 8.

@@ -57,7 +57,8 @@ class Gemma4TextConfig(gemma.GemmaConfig):
         return self.sliding_window if self._is_local(layer) else None
 
     def rope_of(self, layer: int) -> dict[str, Any] | None:
-        kind, given = "sliding_attention" if self._is_local(layer) else "full_attention", self.rope_parameters or _ROPES
+        kind = "sliding_attention" if self._is_local(layer) else "full_attention"
+        given: dict[str, Any] = self.rope_parameters or _ROPES
         if not isinstance(given.get(kind), dict):
             raise ValueError("rope_parameters must hold one entry for sliding_attention and one for full_attention.")
         return given[kind]
