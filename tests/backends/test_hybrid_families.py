@@ -64,7 +64,9 @@ def verdict_of(project, *overrides):
 
 def case(family, target, recipe, is_sampled=False):
     marks = [needs_npu()] * (target is NPU) + [pytest.mark.exhaustive] * (not is_sampled)
-    return pytest.param(family, target | {"quantization": recipe}, id=f"{family}-{target['backend']}-{recipe}", marks=marks)
+    return pytest.param(
+        family, target | {"quantization": recipe}, id=f"{family}-{target['backend']}-{recipe}", marks=marks
+    )
 
 
 @pytest.mark.parametrize(
