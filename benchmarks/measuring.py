@@ -40,7 +40,11 @@ def parsed(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def cost_of(
-    command: list, folder: Path, environment: dict[str, str] | None = None, watch: Callable = lambda process: None
+    command: list,
+    folder: Path,
+    environment: dict[str, str] | None = None,
+    watch: Callable = lambda process: None,
+    exit_codes: tuple[int, ...] = (0,),
 ) -> dict[str, float]:
     """Wall time, CPU time, and the peak of all its processes' memory together (PSS). Output goes to `folder`."""
     folder.mkdir(exist_ok=True)
@@ -56,7 +60,7 @@ def cost_of(
         time.sleep(
             max(_SAMPLE_SECONDS, 30 * (time.process_time() - before))
         )  # reading gigabytes of page tables is slow
-    if process.returncode:
+    if process.returncode not in exit_codes:
         sys.exit(f"{command} failed; see {folder / 'log'}")
     return {
         "wall time (s)": round(time.monotonic() - started),

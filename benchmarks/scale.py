@@ -11,6 +11,7 @@ import psutil
 from measuring import CONFIG, PTELINE, cost_of, new_folder_parser, parsed, report
 from pteline.cache.step import STAGES
 from pteline.checkpoint.source import fetch
+from pteline.errors import GateError
 from random_checkpoint import SHAPES, write_random
 
 _RANDOM_SETTINGS = ["max_memory=16GB", "targets.cpu.effort=draft", "targets.cpu.max_seq_len=512"]
@@ -45,7 +46,8 @@ def measure(size: str, targets: list[str], folder: Path) -> dict:
     arguments = [CONFIG.with_name("smollm2-1.7b.yaml"), *(f"--set={each}" for each in settings), "--json"]
     arguments += ["--workspace", folder / "workspace", *(f"--target={name}" for name in targets)]
     plan = json.loads(subprocess.check_output([*PTELINE, "plan", *arguments]))["targets"]
-    figures = cost_of([*PTELINE, "run", *arguments], folder, watch=(costs := StageCosts()).watch)
+    costs = StageCosts()
+    figures = cost_of([*PTELINE, "run", *arguments], folder, watch=costs.watch, exit_codes=(0, GateError.exit_code))
     figures["planned memory (GB)"] = round(max(target["peak_memory_bytes"] for target in plan.values()) / 1e9, 2)
     for name in (name for name in costs.seconds if name.split()[0] in STAGES):
         figures[f"{name}: CPU s, GB"] = f"{costs.seconds[name]:.0f}, {costs.memory[name] / 1e9:.1f}"
@@ -53,7 +55,7 @@ def measure(size: str, targets: list[str], folder: Path) -> dict:
         metrics = target["metrics"]
         figures[f"{name}: MB, and planned"] = f"{metrics['size_bytes'] / 1e6:.1f}, {plan[name]['file_bytes'] / 1e6:.1f}"
         figures[f"{name}: planned quantize (s)"] = plan[name]["quantize_seconds"][plan[name]["effort"]]
-        figures[f"{name}: KL"] = round(metrics["kl"], 3)
+        figures[f"{name}: KL"] = f"{metrics['kl']:.3f}, {target['status']}"
     files = {path.stat().st_ino: path.stat().st_size for path in (folder / "workspace").rglob("*") if path.is_file()}
     return figures | {"disk (GB)": round(sum(files.values()) / 1e9, 2)}
 
