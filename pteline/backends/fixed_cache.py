@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, export
 
 from pteline.backends.modules import GraphModule
-from pteline.backends.states import DeltaRule, History, Opening
+from pteline.backends.states import DeltaRule, LastTokens, Opening
 from pteline.ir.graph import POSITIONS, AttentionShape, Node
 from pteline.runtime.contracts import Positions
 
@@ -59,7 +59,7 @@ class CachedDecoder(nn.Module):
         delays, shapes = body.with_op("delay"), {node.name: node.shape for node in body.nodes}
         holders = {
             **{name: CachedAttention(layer, layer.slots(context, chunk)) for name, layer in caches.items()},
-            **{name: History([n for n in delays if n.inputs[0] == name]) for name in (n.inputs[0] for n in delays)},
+            **{name: LastTokens([n for n in delays if n.inputs[0] == name]) for name in (n.inputs[0] for n in delays)},
             **{node.name: DeltaRule(node, shapes[node.inputs[1]][-1]) for node in body.with_op("delta_rule")},
         }
         self.holders: Any = nn.ModuleList(holders.values())

@@ -39,7 +39,7 @@ class _State(nn.Module):
         torch.ops.llama.update_cache(new.view(self.state.shape), self.state, 0)
 
 
-class History(_State):
+class LastTokens(_State):
     """The last few tokens of one value, for all the `delay` nodes that read it."""
 
     def __init__(self, delays: list[Node]) -> None:

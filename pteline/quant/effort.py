@@ -37,10 +37,10 @@ def methods_for(effort: Effort, encodings: Encodings, tokens: int | None, seed: 
 
 
 def fisher_tokens(effort: Effort, has_size_limit: bool) -> int:
-    """Comparing layers with one another, as a size limit does, takes more text than weighing within one."""
+    """A size limit needs the pass, but cannot lengthen it: its recipe.yaml must make the same file without it."""
     if effort == "draft":
         return FISHER_TOKENS * has_size_limit
-    return LONG_FISHER_TOKENS if effort == "best" or (has_size_limit and effort == "default") else FISHER_TOKENS
+    return LONG_FISHER_TOKENS if effort == "best" else FISHER_TOKENS
 
 
 def hessian_width(part: str, shape: Sequence[int], encodings: Encodings, tokens: int) -> int:

@@ -98,7 +98,7 @@ def test_the_lowest_median_wins_and_a_failed_candidate_does_not():
         ("npu", ["ngram=3"], "Set model_mode: lookahead"),
         ("npu", ["model_mode=lookahead", "gcap=0"], "from 1 up"),
         ("npu", ["model_mode=lookahead"], "= 64 tokens. It may take 48"),
-        ("npu", ["model_mode=lookahead", "ngram=auto", "tune.ngram=2,3"], "has 65 tokens, and the benchmark needs 72"),
+        ("npu", ["model_mode=lookahead", "ngram=auto", "tune.ngram=2,4"], "has 49 tokens, and the benchmark needs 60"),
     ],
 )
 def test_what_no_device_can_do_is_refused_before_the_work(project, target, settings, words):
@@ -112,7 +112,7 @@ def test_the_fastest_decode_picks_the_lookahead_and_the_first_token_the_length()
     slow, fast = Lookahead(ngram=3), Lookahead(ngram=5)
     figures = {(16, slow): (10, 90), (32, slow): (11, 90), (16, fast): (30, 50), (32, fast): (20, 60)}
     settings = [Setting(prefill_ar_len=n, num_sharding=1, lookahead=shape) for n, shape in figures]
-    results = [result(reading(ttft_ms=first, decode_ms=rest, accepted=2)) for first, rest in figures.values()]
+    results = [result(reading(ttft_ms=first, decode_ms=rest)) for first, rest in figures.values()]
     tuning = choose(settings, DeviceResults(results={s.label: r for s, r in zip(settings, results, strict=True)}))
     assert (tuning.best.prefill_ar_len, tuning.best.lookahead) == (32, fast)
     assert "fastest with ngram 5, window 8 and gcap 8" in tuning.message

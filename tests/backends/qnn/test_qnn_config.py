@@ -48,7 +48,7 @@ def test_the_socs_are_executorchs():
         (["soc="], "soc: "),
         (["prefill_ar_len=128"], r"prefill_ar_len \(128\) is above max_seq_len \(96\)"),
         (["num_sharding=3"], "the model has 2 layers"),
-        (["model_mode=prefill"], "should be 'hybrid' or 'kv'"),
+        (["model_mode=prefill"], "should be 'hybrid', 'kv' or 'lookahead'"),
         (
             ["soc=SM8450"],
             r"cannot run a 16-bit KV cache \(from v73\).*work on it: 16a8w_kv8, 16a4w, 16a4w_block, 8a8w, fp16",
