@@ -12,8 +12,8 @@ from uuid import uuid4
 
 import psutil
 
-from bench import QUICK_ANSWER, Bench, quick_order
-from project import Project, finish, serving, wait_until
+from bench import QUICK_ANSWER, Bench, quick_order, working
+from project import finish, serving, wait_until
 
 DISPATCH = """
 import json, sys
@@ -30,18 +30,6 @@ with ThreadPoolExecutor(count) as pool:
 WATCHFUL = """pid=$(cat "$DEVICE/last" 2>/dev/null) && readlink "/proc/$pid/cwd" >> "$DEVICE/overlaps"
 echo $$ > "$DEVICE/last"
 """
-
-
-@contextlib.contextmanager
-def working(bench, name, **keys):
-    bench.config(name, **keys)
-    worker = Project(bench.folder).start("lab", "lab.yaml", "--json", cold=True)
-    try:
-        while (line := worker.stdout.readline()) != "}\n":
-            assert line, worker.stderr.read()
-        yield worker
-    finally:
-        worker.kill()
 
 
 def send(folder, store, count=1):

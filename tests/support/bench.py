@@ -1,5 +1,6 @@
 """A lab's folder, with stand-in phones."""
 
+import contextlib
 import json
 import os
 import sys
@@ -9,6 +10,7 @@ from shlex import join, quote
 
 import pytest
 
+from project import Project
 from pteline.backends.qnn.sdk import find_sdk
 from pteline.device.options import DeviceChoice
 from pteline.device.orders import DevicePrompt, File, Order
@@ -97,3 +99,15 @@ def quick_order(folder, **changes):
     (folder / "model").write_bytes(b"weights" * 1000)
     (folder / "tokenizer").write_text("{}")
     return order_of(folder / "model", folder / "tokenizer", **changes)
+
+
+@contextlib.contextmanager
+def working(bench, name, **keys):
+    bench.config(name, **keys)
+    worker = Project(bench.folder).start("lab", "lab.yaml", "--json", cold=True)
+    try:
+        while (line := worker.stdout.readline()) != "}\n":
+            assert line, worker.stderr.read()
+        yield worker
+    finally:
+        worker.kill()

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from bench import QNN_RUNNERS, Bench, order_of
-from project import NPU_CONFIG, Project, needs_npu
+from bench import QNN_RUNNERS, Bench, order_of, working
+from project import NPU_CONFIG, Project, needs_npu, serving
 from pteline.device.orders import DevicePrompt
 from pteline.device.readings import LabReport
 from pteline.device.results import result_of
@@ -81,3 +81,18 @@ def test_a_sweep_builds_each_shape_with_flags_of_its_own(project):
         (c.runner.flags["ngram"], c.runner.flags["gcap"], *c.options.ar_lengths.values()) for c in target.candidates
     ]
     assert found == [("3", "1", 6, 16), ("3", "2", 8, 16), ("4", "1", 9, 16), ("4", "2", 12, 16)]
+
+
+@pytest.mark.exhaustive
+def test_tune_times_each_shape_on_a_labs_phone(chanting, bucket, tmp_path, monkeypatch):
+    (bench := Bench(tmp_path / "bench")).plug("A1")
+    project = Project(shutil.copytree(chanting.folder, tmp_path / "copy"), "npu")
+    keys = (f"publish.remote={bucket.address}", "targets.npu.benchmark={repeats: 1, new_tokens: 30, prompt_tokens: 8}")
+    with serving(project) as server:
+        monkeypatch.setenv("PREFECT_API_URL", f"{server.base_url}/api")
+        monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
+        with working(bench, "north"):
+            tuned = project.json("tune", "pteline.yaml", "--ngram", "2,4", *(f"--set={key}" for key in keys))
+    per_call = {c["lookahead"]["ngram"]: c["speeds"][0]["tokens_per_call"]["median"] for c in tuned["candidates"]}
+    assert 1 < per_call[2] <= 2 and per_call[2] < per_call[4] <= 4
+    assert tuned["best"] == max(tuned["candidates"], key=lambda candidate: candidate["decode_tps"])
