@@ -15,7 +15,7 @@ import psutil
 from measuring import accuracy_of, cold_run, cost_of, report
 from pteline.checkpoint.source import fetch
 from pteline.runtime.kernels import load_kernels
-from xnnpack_peer import CONTEXT, export_command
+from xnnpack_peer import CONTEXT, declare_shorter_chunks, export_command
 
 _MODEL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 _PROMPTS, _NEW_TOKENS, _ROUNDS = (256, 1500), 128, 5
@@ -104,6 +104,7 @@ def export_both(size: str, folder: Path) -> dict[str, Path]:
     checkpoint, peer = fetch(model := _MODEL.format(size)), folder / "export_llm"
     if not (peer / "peer.pte").exists():
         cost_of(export_command(checkpoint, peer), peer)
+        declare_shorter_chunks(peer / "peer.pte")
     _, bundle = cold_run("cpu", folder / "draft", model, max_seq_len=CONTEXT, effort="draft")
     return {f"{size} pteline": bundle / "model.pte", f"{size} export_llm": peer / "peer.pte"}
 
