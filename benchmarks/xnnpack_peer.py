@@ -31,7 +31,7 @@ def export_command(checkpoint: Path, folder: Path) -> list[str]:
 
 
 def declare_shorter_chunks(file: Path) -> None:
-    """Its graph takes a token less than it declares, so the runner would fail on a whole chunk. No option mends that."""
+    """Its graph takes a token less than it declares, so the runner fails on a whole chunk. No option mends that."""
     from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 
     whole = deserialize_pte_binary(file.read_bytes())
