@@ -69,11 +69,16 @@ def cost_of(
     }
 
 
-def cold_run(target: str, folder: Path, model: str = MODEL, **keys: object) -> tuple[dict[str, float], Path]:
-    """Of the shipped config, with these keys of its target changed: its cost, and its bundle."""
+def run_command(target: str, workspace: Path, model: str = MODEL, **keys: object) -> list:
+    """Of the shipped config, with these keys of its target changed."""
     settings = [f"model.source={model}", *(f"targets.{target}.{key}={value}" for key, value in keys.items())]
-    options = [*(f"--set={each}" for each in settings), f"--target={target}", "--workspace=workspace", "--json"]
-    cost = cost_of([*PTELINE, "run", CONFIG, *options], folder)
+    options = [*(f"--set={each}" for each in settings), f"--target={target}", f"--workspace={workspace}", "--json"]
+    return [*PTELINE, "run", CONFIG, *options]
+
+
+def cold_run(target: str, folder: Path, model: str = MODEL, **keys: object) -> tuple[dict[str, float], Path]:
+    """Return its cost, and its bundle."""
+    cost = cost_of(run_command(target, folder / "workspace", model, **keys), folder)
     summary = json.loads((folder / "out").read_text())["targets"][target]
     lowering = sum(summary["stages"][stage]["seconds"] for stage in ("shard", "lower"))
     return cost | {"shard and lower, all steps summed (s)": round(lowering)}, Path(summary["bundle"])
@@ -82,7 +87,7 @@ def cold_run(target: str, folder: Path, model: str = MODEL, **keys: object) -> t
 def accuracy_of(file: Path, text: Path, model: str = MODEL) -> dict[str, float]:
     command = [*PTELINE, "eval", str(file), "--model", model, "--text", str(text), "--json"]
     score = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return {name: round(score[name], 4) for name in ("kl", "kl_standard_error", "perplexity", "top1")}
+    return {name: round(score[name], 5) for name in ("kl", "kl_standard_error", "perplexity", "top1")}
 
 
 def report(results: dict[str, dict], folder: Path) -> None:

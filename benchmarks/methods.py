@@ -47,14 +47,13 @@ def ladder(request):
         else:
             methods = methods.model_copy(update=switch)
         yield name, encodings, methods
-    for effort in ("fast", "draft", "default", "best"):
-        yield effort, target.encodings, request.methods(target, effort)
+    yield "head", target.encodings, request.methods(target, "fast")
 
 
 def main() -> None:
     parser = new_folder_parser(__doc__, needs_text=True)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rows", nargs="+", help="only these, such as: RTN default")
+    parser.add_argument("--rows", nargs="+", help="only these, such as: RTN head")
     given = parsed(parser)
     take_shortcuts()  # as a step does
     request = prepare(
@@ -78,7 +77,7 @@ def main() -> None:
             continue
         (out := given.folder / name).mkdir()
         started = time.process_time()
-        quantize(out, checkpoint, encodings, methods, statistics, None if name == "draft" else fisher)
+        quantize(out, checkpoint, encodings, methods, statistics, fisher)
         seconds, ours = time.process_time() - started, GraphLogits(RoundingOperators(QuantizedModel(out)))
         ours.prepare(window for windows in exams for window in windows)
         scores = [compare(expected, ours, windows) for windows in exams]
