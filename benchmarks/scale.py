@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -45,7 +46,10 @@ def measure(size: str, targets: list[str], folder: Path) -> dict:
         settings = [f"model.source={model}"]
     arguments = [CONFIG.with_name("smollm2-1.7b.yaml"), *(f"--set={each}" for each in settings), "--json"]
     arguments += ["--workspace", folder / "workspace", *(f"--target={name}" for name in targets)]
-    plan = json.loads(subprocess.check_output([*PTELINE, "plan", *arguments]))["targets"]
+    plan, on_one_core = (
+        json.loads(subprocess.check_output([*prefix, *PTELINE, "plan", *arguments]))["targets"]
+        for prefix in ([], ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))])
+    )
     costs = StageCosts()
     figures = cost_of([*PTELINE, "run", *arguments], folder, watch=costs.watch, exit_codes=(0, GateError.exit_code))
     figures["planned memory (GB)"] = round(max(target["peak_memory_bytes"] for target in plan.values()) / 1e9, 2)
@@ -54,7 +58,7 @@ def measure(size: str, targets: list[str], folder: Path) -> dict:
     for name, target in json.loads((folder / "out").read_text())["targets"].items():
         metrics = target["metrics"]
         figures[f"{name}: MB, and planned"] = f"{metrics['size_bytes'] / 1e6:.1f}, {plan[name]['file_bytes'] / 1e6:.1f}"
-        figures[f"{name}: planned quantize (s)"] = plan[name]["quantize_seconds"][plan[name]["effort"]]
+        figures[f"{name}: planned quantize (CPU s)"] = on_one_core[name]["quantize_seconds"][plan[name]["effort"]]
         figures[f"{name}: KL"] = f"{metrics['kl']:.3f}, {target['status']}"
     files = {path.stat().st_ino: path.stat().st_size for path in (folder / "workspace").rglob("*") if path.is_file()}
     return figures | {"disk (GB)": round(sum(files.values()) / 1e9, 2)}
