@@ -37,12 +37,10 @@ def measure(row: str, folder: Path, workspace: Path, text: Path) -> dict:
 
 
 def main() -> None:
-    parser = new_folder_parser(__doc__, needs_text=True)
+    parser = new_folder_parser(__doc__, needs_text=True, is_cold=False)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="only these")
-    parser.add_argument("--workspace", type=Path, help="one with finished steps; nothing here is timed")
     given = parsed(parser)
-    workspace = (given.workspace or given.folder / "workspace").absolute()
-    report({row: measure(row, given.folder / row, workspace, given.text) for row in given.rows}, given.folder)
+    report({row: measure(row, given.folder / row, given.workspace, given.text) for row in given.rows}, given.folder)
 
 
 if __name__ == "__main__":

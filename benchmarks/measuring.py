@@ -21,10 +21,12 @@ PTELINE = [sys.executable, "-m", "pteline"]
 _SAMPLE_SECONDS = 1.0
 
 
-def new_folder_parser(description: str, needs_text: bool = False) -> argparse.ArgumentParser:
+def new_folder_parser(description: str, needs_text: bool = False, is_cold: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="a new folder for the files and logs")
     parser.add_argument("--text", type=Path, required=needs_text, help="WikiText-2's test split, to score accuracy on")
+    if not is_cold:
+        parser.add_argument("--workspace", type=os.path.abspath, help="one with finished steps, to save time")
     return parser
 
 
@@ -36,6 +38,7 @@ def parsed(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.error(f"{given.folder} exists, and the run must be cold; name a new folder")
     given.folder = given.folder.absolute()
     given.folder.mkdir(parents=True)
+    given.workspace = Path(getattr(given, "workspace", None) or given.folder / "workspace")
     return given
 
 

@@ -67,11 +67,11 @@ def throughputs(ours: Path, theirs: Path) -> dict[str, dict]:
 
 
 def main() -> None:
-    folder = parsed(new_folder_parser(__doc__)).folder
+    given = parsed(new_folder_parser(__doc__, is_cold=False))
     quickly = [f"--set=targets.{name}.effort=fast" for name in ("cpu", "openvino")]  # the files run as fast
-    cost_of([*PTELINE, "run", CONFIG.with_name("paged.yaml"), "--workspace", "workspace", *quickly], folder)
-    releases = folder / "workspace/releases/smollm2-135m-paged"
-    report(throughputs(*(find_bundle(releases / name).folder for name in ("cpu", "openvino"))), folder)
+    cost_of([*PTELINE, "run", CONFIG.with_name("paged.yaml"), "--workspace", given.workspace, *quickly], given.folder)
+    releases = given.workspace / "releases/smollm2-135m-paged"
+    report(throughputs(*(find_bundle(releases / name).folder for name in ("cpu", "openvino"))), given.folder)
 
 
 if __name__ == "__main__":

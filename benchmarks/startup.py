@@ -13,9 +13,7 @@ _EMPTY_FLOW = "from prefect import flow; flow(lambda: None, name='empty')()"
 
 
 def main() -> None:
-    parser = new_folder_parser(__doc__)
-    parser.add_argument("--workspace", default="workspace", help="one that has the shipped cpu target, to save time")
-    given = parsed(parser)
+    given = parsed(new_folder_parser(__doc__, is_cold=False))
     run = [*PTELINE, "run", CONFIG, "--target", "cpu", "--workspace", given.workspace]
     cost_of(run, given.folder)
     commands = {
