@@ -23,6 +23,7 @@ def main() -> None:
         "a config error": ([*run, "--set", "targets.cpu.max_seq_length=512"], 2),
     }
     settings = {"PREFECT_HOME": str(given.folder / "prefect"), "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+    settings["PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS"] = "120"  # a slow core needs more than Prefect's 20
     environment = environ | settings | {"DO_NOT_TRACK": "1", "NO_PROXY": "127.0.0.1"}
     times = {name: [] for name in commands}
     for _ in range(1 + _ROUNDS):  # the first one creates Prefect's database
