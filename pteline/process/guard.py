@@ -1,4 +1,4 @@
-"""Stands between pteline and a worker, so that even a pteline killed with SIGKILL leaves nothing behind.
+"""Stands between pteline and a worker, so that even a pteline killed with SIGKILL leaves no process or scratch.
 
 The parent holds the guard's standard input open. When it closes, for whatever reason, the guard kills the worker and
 removes the worker's scratch folders. A thread inside the worker could not: native code may never let it run.

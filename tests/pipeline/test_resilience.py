@@ -28,11 +28,12 @@ def start_and_reach(project, log, *arguments, command=("run",), cold=False):
     return process
 
 
-def assert_clean(project):
+def assert_clean(project, but_for=None):
     wait_until(lambda: not project.processes(), seconds=60)
     store = Workspace(project.workspace).artifacts
     assert all(store.find(key) for key in store.keys())  # noqa: SIM118
-    assert not list(project.workspace.glob("scratch/*")) + list(project.workspace.rglob(".partial-*"))
+    left = [*project.workspace.glob("scratch/*"), *project.workspace.rglob(".partial-*")]
+    assert not [path for path in left if path.parent != but_for]
 
 
 def test_a_run_killed_in_any_stage_leaves_nothing_and_resumes(project):
@@ -44,8 +45,10 @@ def test_a_run_killed_in_any_stage_leaves_nothing_and_resumes(project):
         command = ("run", "--jobs", "1") if log in (*steps[:2], "publish-cpu") else ("stage", "publish")
         with start_and_reach(project, log, *recipe, command=command) as process:
             process.kill()
-        assert_clean(project)
+        # The kill may cut a write to the release store, whose next writer removes the piece.
+        assert_clean(project, but_for=project.workspace / "releases/tiny/cpu" if log == "publish-cpu" else None)
     target = project.run(*recipe)
+    assert_clean(project)
     assert target["status"] == "published"
     assert reused(target)[:5] == STAGES[:5]
     assert target["metrics"]["kl"] < 0.005
